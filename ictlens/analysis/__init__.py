@@ -1,0 +1,1 @@
+"""Probes and shifts. Everything here takes tensors and needs no model."""

@@ -1,0 +1,1 @@
+"""Data sets, questions and scoring rules. Nothing here imports torch."""

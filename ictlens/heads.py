@@ -1,0 +1,59 @@
+"""Names for attention heads and for the model that they belong to."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ictlens.errors import InputError
+
+# Rounding to bfloat16 moves a fingerprint by about 0.005; unrelated weights move it by more than 1.
+_SAME_WEIGHTS = 0.02
+
+
+class Head(NamedTuple):
+    """One attention head.
+
+    >>> Head(12, 7)
+    L12H7
+    """
+
+    layer: int
+    head: int
+
+    def __repr__(self) -> str:
+        return f"L{self.layer}H{self.head}"
+
+
+def z_name(layer: int) -> str:
+    """The hook point that holds a layer's per-head outputs."""
+    return f"blocks.{layer}.attn.hook_z"
+
+
+@dataclass(frozen=True)
+class ModelId:
+    """Which model something was measured on. The weights decide, so a moved or renamed copy matches."""
+
+    name: str
+    shape: tuple[int, ...]
+    """Layers, heads, d_head."""
+    fingerprint: tuple[float, ...]
+    """What a few of its output projections make of a fixed vector."""
+
+    def __repr__(self) -> str:
+        return f"{self.name} ({' x '.join(map(str, self.shape))})"
+
+    def matches(self, other: "ModelId") -> bool:
+        """Whether both are the same weights, up to the rounding of a dtype."""
+        if self.shape != other.shape or len(self.fingerprint) != len(other.fingerprint):
+            return False
+        distance = math.dist(self.fingerprint, other.fingerprint)
+        return distance <= _SAME_WEIGHTS * math.hypot(*self.fingerprint)
+
+    def require(self, other: "ModelId") -> None:
+        """Refuse to use steering from this model on `other`, unless they match."""
+        if self.matches(other):
+            return
+        remedy = "to try it all the same, pass transfer=True (--transfer)"
+        if self.shape != other.shape:
+            remedy = "layers x heads x d_head differ, so fit this model afresh"
+        raise InputError(f"the steering was fitted on {self}, but {other} is another model; {remedy}")

@@ -1,0 +1,171 @@
+"""Any image that a user brings, as upright 8-bit RGB, and what identifies an image file."""
+
+import hashlib
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from ictlens.errors import InputError, first_line
+
+MAX_PIXELS = 150_000_000
+SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"})
+
+ImageLike = Any
+"""A PIL image, a path, or an array or tensor: [height, width], channels last, or channels first."""
+
+
+class Box(NamedTuple):
+    """A rectangle in pixels of the upright image."""
+
+    x0: float
+    y0: float
+    x1: float
+    y1: float
+
+
+def open_image(source: ImageLike) -> Image.Image:
+    """The image as people see it: turned by its EXIF tag, transparency over white, 8-bit RGB."""
+    if isinstance(source, str | os.PathLike):
+        with _opened(Path(source)) as image:
+            return open_image(image)
+    if not isinstance(source, Image.Image):
+        source = _from_array(source)
+    _check_size(*source.size)
+    image = ImageOps.exif_transpose(source)
+    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+        image = _from_array(np.asarray(image))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(path)
+        with image:
+            yield image
+    except FileNotFoundError:
+        raise InputError(f"image {path} does not exist") from None
+    except Image.DecompressionBombError:
+        raise InputError(f"image {path} is over the limit of {MAX_PIXELS:,} pixels") from None
+    except (OSError, SyntaxError, ValueError) as error:
+        raise InputError(f"image {path} cannot be read: {first_line(error)}") from error
+
+
+def _check_size(width: int, height: int) -> None:
+    if not 0 < width * height <= MAX_PIXELS:
+        raise InputError(f"an image must have 1 to {MAX_PIXELS:,} pixels, not {width} x {height}")
+
+
+def _from_array(source: Any) -> Image.Image:
+    if hasattr(source, "detach"):
+        source = source.detach().cpu()
+        source = source.float() if source.is_floating_point() else source
+    array = np.asarray(source)
+    if array.ndim == 3 and array.shape[-1] not in (1, 3, 4) and array.shape[0] in (1, 3, 4):
+        array = np.moveaxis(array, 0, -1)
+    if array.dtype.kind not in "buif" or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise InputError(
+            f"an image is a PIL image, a path or an array with 1, 3 or 4 channels, "
+            f"not a {type(source).__name__} of shape {array.shape}"
+        )
+    _check_size(array.shape[1], array.shape[0])
+    if array.shape[2:] == (1,):
+        array = array[..., 0]
+    if array.dtype != np.uint8:
+        array = np.rint(array.astype(np.float32) * (255 / _white(array))).clip(0, 255).astype(np.uint8)
+    return Image.fromarray(array)
+
+
+def _white(array: np.ndarray) -> int:
+    """The value that stands for white."""
+    if array.dtype.kind == "u" and array.itemsize == 2:
+        return 65535
+    low, high = float(array.min()), float(array.max())
+    for white in {"b": (1,), "f": (1, 255)}.get(array.dtype.kind, (255, 65535)):
+        slack = 0.05 * white if array.dtype.kind == "f" else 0  # resampling overshoots a little
+        if -slack <= low and high <= white + slack:
+            if white == 255 and array.dtype.kind == "f" and high < 4:
+                break  # neither 0..1 nor a plausible 0..255: most likely already normalised
+            return white
+    raise InputError(f"pixel values run from {low:g} to {high:g}; scale them to 0..1 or 0..255")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """An image file's stored size, and the EXIF orientation (1 to 8) that makes it upright."""
+
+    width: int
+    height: int
+    orientation: int
+
+    @classmethod
+    def of(cls, path: Path) -> "Frame":
+        """Read from the file's header alone."""
+        with _opened(path) as image:
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+            return cls(*image.size, orientation if orientation in range(1, 9) else 1)
+
+    def upright(self, box: Box) -> Box:
+        """Where a box on the stored pixels lies once the image is upright."""
+        x0, y0, x1, y1 = box
+        if self.orientation in (2, 3, 7, 8):
+            x0, x1 = self.width - x1, self.width - x0
+        if self.orientation in (3, 4, 6, 7):
+            y0, y1 = self.height - y1, self.height - y0
+        return Box(y0, x0, y1, x1) if self.orientation >= 5 else Box(x0, y0, x1, y1)
+
+
+@dataclass(frozen=True)
+class ImageId:
+    """An image file's name and the SHA-256 of its bytes."""
+
+    name: str
+    digest: str
+
+    @classmethod
+    def of(cls, path: Path) -> "ImageId":
+        """Decodes the whole file too, so that a corrupt one is found here and not hours later."""
+        open_image(path)
+        return cls(path.name, hashlib.sha256(path.read_bytes()).hexdigest())
+
+    @property
+    def keys(self) -> frozenset[str]:
+        """Two files that share a key are one photo: the same bytes, or the same COCO id."""
+        number = coco_id(self.name)
+        return frozenset({self.digest} if number is None else {self.digest, f"coco:{number}"})
+
+
+def coco_id(name: str) -> int | None:
+    """The id in a COCO file name, which is the same in the 2014 and 2017 releases.
+
+    >>> coco_id("COCO_val2014_000000003845.jpg"), coco_id("000000003845.jpg"), coco_id("3845.jpg")
+    (3845, 3845, None)
+    """
+    match = re.fullmatch(r"(?:COCO_[a-z]+\d{4}_)?(0\d{11})\.\w+", name, re.IGNORECASE)
+    return int(match[1]) if match else None
+
+
+def image_in(folder: Path, name: str) -> Path:
+    """The path of an image that a data file names. The name cannot lead out of the folder."""
+    relative = PurePosixPath(name.replace("\\", "/"))
+    if relative.is_absolute() or ".." in relative.parts or ":" in name[:2]:
+        raise InputError(f"image name {name!r} leads outside the image folder")
+    return folder / relative
+
+
+def require_folder(folder: str | os.PathLike[str]) -> Path:
+    """`folder` as a path, if it is there."""
+    if not Path(folder).is_dir():
+        raise InputError(f"{folder}: no such folder")
+    return Path(folder)

@@ -1,0 +1,1 @@
+"""The hooked model, its families, and the shared-prefix path through it."""

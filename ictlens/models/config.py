@@ -1,0 +1,26 @@
+"""A model's sizes, under TransformerLens's names."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+
+@dataclass(frozen=True)
+class Config:
+    """The language model's sizes, and where its weights are now."""
+
+    model_name: str
+    family: str
+    n_layers: int
+    n_heads: int
+    n_key_value_heads: int
+    d_head: int
+    d_model: int
+    d_mlp: int
+    d_vocab: int
+    n_ctx: int
+    device: torch.device
+    dtype: torch.dtype
+    # ActivationCache reads these two.
+    normalization_type: str = field(default="RMS", repr=False)
+    attn_only: bool = field(default=False, repr=False)

@@ -1,0 +1,22 @@
+"""The families that ictlens knows, by their config's `model_type`."""
+
+from ictlens.models.families.anyres import AnyRes
+from ictlens.models.families.base import Family
+from ictlens.models.families.qwen import Patched
+
+FAMILIES: dict[str, Family] = {
+    "llava": Family("LLaVA-1.5", pad="do_pad"),
+    "llava_next": AnyRes("LLaVA-NeXT"),
+    "llava_onevision": AnyRes("LLaVA-OneVision", packing="vision_aspect_ratio"),
+    "qwen2_vl": Patched("Qwen2-VL"),
+    "qwen2_5_vl": Patched("Qwen2.5-VL"),
+    "qwen3_vl": Patched("Qwen3-VL"),
+    "idefics3": Family("SmolVLM/Idefics3", tiling="do_image_splitting"),
+    "smolvlm": Family("SmolVLM2", tiling="do_image_splitting"),
+    "gemma3": Family("Gemma 3", tiling="do_pan_and_scan", needs=("token_type_ids",)),
+    "internvl": Family("InternVL", tiling="crop_to_patches"),
+}
+
+UNLISTED = Family("unlisted")
+
+ADDING_A_FAMILY = "docs/adding-a-family.md says how to add it"

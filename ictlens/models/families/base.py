@@ -1,0 +1,49 @@
+"""What differs between model families."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor
+
+from ictlens.errors import InputError
+
+
+@dataclass(frozen=True)
+class Family:
+    """A family whose pixels are a stack of views (crops or tiles), each giving a square of image tokens."""
+
+    name: str
+    tiling: str | None = None
+    """The image processor's switch for cutting an image into tiles, if it has one."""
+    always_tiles: bool = False
+    pad: str | None = None
+    """Its switch for padding an image to a square in place of cropping it."""
+    needs: tuple[str, ...] = ()
+    """Inputs that mark image tokens, without which the model would run wrongly and say nothing."""
+
+    def to_views(self, pixels: Mapping[str, Tensor], image_processor: Any) -> Float[Tensor, "view 3 h w"]:
+        """One image's `pixel_values` as pictures."""
+        values = pixels["pixel_values"]
+        return values.reshape(-1, *values.shape[-3:])
+
+    def from_views(
+        self, views: Float[Tensor, "view 3 h w"], pixels: Mapping[str, Tensor], image_processor: Any
+    ) -> Tensor:
+        """The inverse of `to_views`."""
+        return views.reshape(pixels["pixel_values"].shape)
+
+    def grid(self, views: Float[Tensor, "view 3 h w"], n_tokens: int, core: Any) -> tuple[int, int]:
+        """Rows and columns of tokens in each view."""
+        side = math.isqrt(n_tokens // len(views))
+        if len(views) * side**2 != n_tokens:
+            raise InputError(f"{n_tokens} image tokens do not form a square in each of {len(views)} views")
+        return side, side
+
+    def arrange(
+        self, cells: Float[Tensor, "view cell value"], pixels: Mapping[str, Tensor], core: Any
+    ) -> Float[Tensor, "token value"]:
+        """Values per grid cell, in the order of the image tokens; NaN for a token that shows no pixels."""
+        return cells.flatten(0, 1)

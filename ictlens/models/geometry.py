@@ -1,0 +1,84 @@
+"""Where a photo's pixels end up after a processor has resized, cropped, padded or tiled it.
+
+No processor's rules are restated here. Test pictures of the photo's size go through the real one.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from PIL import Image
+from torch import Tensor
+
+from ictlens.images import Box, ImageLike, open_image
+from ictlens.models.inputs import Prompter
+
+
+class Geometry:
+    """The model's views of any photo of one size."""
+
+    def __init__(self, prompter: Prompter, size: tuple[int, int]) -> None:
+        self._prompter, self._size = prompter, size
+        self._black = self._views(Image.new("RGB", size, "black"))
+        self._contrast = self._views(Image.new("RGB", size, "white")) - self._black
+
+    def _views(self, image: Image.Image) -> Float[Tensor, "view 3 h w"]:
+        prompter = self._prompter
+        return prompter.family.to_views(prompter.pixels(image), prompter.processor.image_processor).float()
+
+    def brightness(self, image: Image.Image) -> Float[Tensor, "view 3 h w"]:
+        """An image's views, scaled so that white is 1 and both black and padding are 0."""
+        return (self._views(image) - self._black) / self._contrast.amax((0, 2, 3), keepdim=True)
+
+    @property
+    def coverage(self) -> Float[Tensor, "view 1 h w"]:
+        """How much of each view pixel is photo and not padding."""
+        return self._contrast[:, :1] / self._contrast[:, :1].max()
+
+    def mask(self, boxes: Iterable[Box] | None) -> Bool[Tensor, "view 1 h w"]:
+        """The view pixels that show any of these boxes, or any of the photo for None."""
+        if boxes is None:
+            return self.coverage > 0.5
+        picture = Image.new("RGB", self._size, "black")
+        for x0, y0, x1, y1 in boxes:
+            picture.paste("white", (round(x0), round(y0), round(x1), round(y1)))
+        return self.brightness(picture)[:, :1] > 0.5
+
+
+def token_boxes(prompter: Prompter, core: Any, image: ImageLike) -> Float[Tensor, "image_token 4"]:
+    """The rectangle of the photo under each image token."""
+    photo = open_image(image)
+    width, height = photo.size
+    geometry = Geometry(prompter, photo.size)
+    ramps = np.zeros((height, width, 3), np.uint8)  # red says x, green says y
+    ramps[..., 0] = np.rint((np.arange(width) + 0.5) / width * 255)
+    ramps[..., 1] = np.rint((np.arange(height) + 0.5) / height * 255)[:, None]
+    views = geometry.brightness(Image.fromarray(ramps))
+
+    inputs = prompter("", photo)
+    n_tokens = int((inputs["input_ids"] == prompter.image_token).sum())
+    rows, cols = prompter.family.grid(views, n_tokens, core)
+    # A tower whose patches do not divide the view (SigLIP's 14 into 384) ignores what is left over.
+    step_y, step_x = views.shape[2] // rows, views.shape[3] // cols
+    cells = []
+    for view, inside in zip(views, geometry.coverage[:, 0] > 0.999, strict=True):
+        xs = _edges(view[0], inside, cols, step_x) * width
+        ys = _edges(view[1].T, inside.T, rows, step_y) * height
+        y0, x0 = torch.cartesian_prod(ys[:-1], xs[:-1]).T
+        y1, x1 = torch.cartesian_prod(ys[1:], xs[1:]).T
+        cells.append(torch.stack([x0, y0, x1, y1], dim=1))
+    boxes = prompter.family.arrange(torch.stack(cells), inputs, core)
+    boxes = boxes.clamp(min=0).minimum(torch.tensor([width, height] * 2))
+    return boxes.where((boxes[:, 2:] > boxes[:, :2]).all(1, keepdim=True), torch.nan)
+
+
+def _edges(ramp: Float[Tensor, "h w"], inside: Bool[Tensor, "h w"], cells: int, step: int) -> Float[Tensor, "edge"]:
+    """The ramp's value at the borders between columns of cells, from a line fitted to it."""
+    columns = inside.any(0).nonzero()[:, 0]
+    if len(columns) < 2:
+        return torch.full((cells + 1,), torch.nan)
+    means = (ramp * inside).sum(0)[columns] / inside.sum(0)[columns]
+    slope, offset = np.polyfit(columns.numpy() + 0.5, means.numpy(), 1).tolist()
+    return torch.arange(cells + 1) * step * slope + offset

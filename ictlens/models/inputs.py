@@ -1,0 +1,168 @@
+"""From prompts and images to what a model takes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import BatchFeature
+
+from ictlens.errors import InputError
+from ictlens.images import ImageLike, open_image
+from ictlens.models.families import Family
+
+Prompts = str | Sequence[str] | Mapping[str, Any] | Tensor
+"""A prompt, a list of prompts, a processor's output (used as it is), or token ids."""
+
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+PER_TOKEN = ("input_ids", "attention_mask", *TOKEN_TYPES)
+_MAX_CHARS_PER_TOKEN = 16  # lets an absurd prompt be refused without tokenising it
+
+
+class Inputs(BatchFeature):
+    """A processor's output. It has its tokens' `shape`, so `transformer_lens.patching` takes it as tokens."""
+
+    @property
+    def shape(self) -> torch.Size:
+        return self["input_ids"].shape
+
+
+@dataclass(frozen=True)
+class Prompter:
+    """A processor with its chat template, and the choices made about images."""
+
+    processor: Any
+    family: Family
+    image_token: int
+    n_ctx: int
+    tiling: bool | None = None
+    pad: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.tiling is False and self.family.always_tiles:
+            raise InputError(f"{self.family.name} always tiles its images, so tiling=False cannot be had")
+        if self.pad is not None and not self.family.pad:
+            raise InputError(f"pad={self.pad} is for LLaVA-1.5, which crops; {self.family.name} does not")
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.processor.tokenizer
+
+    @property
+    def preprocessing(self) -> dict[str, bool]:
+        """The switches that this family has (`tiling`, `pad`), as chosen or as the checkpoint sets them."""
+        defaults = {**vars(self.processor.image_processor), **getattr(self.processor, "images_kwargs", {})}
+        chosen = {}
+        for option in ("tiling", "pad"):
+            if switch := getattr(self.family, option):
+                value = getattr(self, option)
+                chosen[option] = bool(defaults.get(switch) if value is None else value)
+        return chosen
+
+    def _image_options(self) -> dict[str, bool]:
+        return {getattr(self.family, option): value for option, value in self.preprocessing.items()}
+
+    def chat(self, prompt: str, n_images: int, reply: str = "") -> str:
+        """The chat template around a prompt, up to where the model speaks, then the start of a reply."""
+        if not isinstance(prompt, str):
+            raise InputError(f"a prompt is a string, not a {type(prompt).__name__}")
+        if len(prompt) > _MAX_CHARS_PER_TOKEN * self.n_ctx:
+            raise InputError(f"a prompt of {len(prompt):,} characters is over the limit of {self.n_ctx:,} tokens")
+        if self.processor.image_token in prompt:
+            raise InputError(
+                f"the prompt holds {self.processor.image_token}, which the chat template adds itself; "
+                f"pass the bare question with image=, or the processor's own output"
+            )
+        if not self.processor.chat_template:
+            raise InputError("the processor has no chat template; pass its own output in place of a prompt")
+        content = [*[{"type": "image"}] * n_images, {"type": "text", "text": prompt}]
+        text = self.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        return text + (" " if reply and not text[-1].isspace() else "") + reply
+
+    def text_options(self, text: str) -> dict[str, bool]:
+        """A template that writes the start token itself must not get a second one."""
+        start = self.tokenizer.bos_token
+        return {"add_special_tokens": not (start and text.startswith(start))}
+
+    def process(self, texts: list[str], images: list[list[Image.Image]]) -> Inputs:
+        """Templated texts with each one's images, padded on the left."""
+        options: dict[str, Any] = self.text_options(texts[0])
+        if any(images):
+            options |= {"images": [row for row in images if row], **self._image_options()}
+            if not all(images):  # no layout suits every processor here; a flat list comes closest
+                options["images"] = [image for row in images for image in row]
+        padding = {"padding": True, "padding_side": "left"} if len(texts) > 1 else {}
+        return Inputs(dict(self.processor(text=texts, return_tensors="pt", **padding, **options)))
+
+    def pixels(self, image: Image.Image) -> Mapping[str, Tensor]:
+        """One image through the image processor alone."""
+        return self.processor.image_processor([image], return_tensors="pt", **self._image_options())
+
+    def __call__(self, prompts: Prompts, image: ImageLike = None) -> Inputs:
+        """Checked inputs for the model, on the CPU unless they came from elsewhere."""
+        if isinstance(prompts, Mapping):
+            if image is not None:
+                raise InputError("a processor's output already holds its images; leave out image=")
+            inputs = Inputs(dict(prompts))
+        elif isinstance(prompts, Tensor):
+            inputs = self._from_tokens(torch.atleast_2d(prompts), image)
+        else:
+            texts = list(prompts) if isinstance(prompts, list | tuple) else [prompts]
+            images = _images_per_prompt(image, len(texts), one_prompt=isinstance(prompts, str))
+            inputs = self.process([self.chat(text, len(row)) for text, row in zip(texts, images, strict=True)], images)
+        self._check(inputs)
+        return inputs
+
+    def _from_tokens(self, tokens: Tensor, image: ImageLike) -> Inputs:
+        inputs = self([""] * len(tokens), image)
+        is_image = tokens == self.image_token
+        if image is not None and is_image.sum() != (made := (inputs["input_ids"] == self.image_token).sum()):
+            raise InputError(f"the tokens have room for {is_image.sum()} image tokens, but the images make {made}")
+        pad = self.tokenizer.pad_token_id
+        real = torch.ones_like(tokens) if pad in (None, self.tokenizer.bos_token_id) else tokens != pad
+        inputs.update({name: is_image.long() for name in TOKEN_TYPES if name in inputs})
+        inputs.update(input_ids=tokens, attention_mask=(real.cumsum(1) > 0) & (real.flip(1).cumsum(1).flip(1) > 0))
+        inputs["attention_mask"] = inputs["attention_mask"].long()
+        return inputs
+
+    def check_length(self, n_tokens: int) -> None:
+        if n_tokens > self.n_ctx:
+            raise InputError(f"a prompt of {n_tokens:,} tokens is over this model's limit of {self.n_ctx:,}")
+
+    def _check(self, inputs: Inputs) -> None:
+        ids = inputs.get("input_ids")
+        if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point():
+            raise InputError("inputs need input_ids as a [batch, pos] tensor; pass return_tensors='pt'")
+        self.check_length(ids.shape[1])
+        has_tokens, has_pixels = bool((ids == self.image_token).any()), inputs.get("pixel_values") is not None
+        if has_tokens and not has_pixels:
+            raise InputError("the input has image tokens but no pixels; pass the image too")
+        if has_pixels and not has_tokens:
+            raise InputError("the input has pixels but no image tokens; put the text through the chat template")
+        for name in self.family.needs if has_pixels else ():
+            if name not in inputs:
+                raise InputError(f"{self.family.name} needs {name} with an image; pass all the processor's output")
+
+
+def _images_per_prompt(image: ImageLike, n_prompts: int, *, one_prompt: bool) -> list[list[Image.Image]]:
+    def opened(item: ImageLike) -> list[Image.Image]:
+        return [open_image(one) for one in (item if isinstance(item, list | tuple) else [item]) if one is not None]
+
+    if not n_prompts:
+        raise InputError("the list of prompts is empty")
+    if one_prompt or not isinstance(image, list | tuple):
+        return [opened(image)] * n_prompts
+    if len(image) != n_prompts:
+        raise InputError(f"{len(image)} images for {n_prompts} prompts; give one for all, or one entry for each")
+    return [opened(item) for item in image]
+
+
+def left_padded(inputs: Inputs) -> Inputs:
+    """The same batch with all padding in front, as generation needs."""
+    mask = inputs.get("attention_mask")
+    if mask is None or mask[:, -1].all():
+        return inputs
+    order = mask.long().argsort(dim=1, stable=True)
+    return Inputs({name: value.gather(1, order) if name in PER_TOKEN else value for name, value in inputs.items()})

@@ -1,0 +1,62 @@
+"""Hook names: TransformerLens 4's spellings of them, and filters over them."""
+
+import difflib
+import re
+from collections.abc import Callable, Collection, Iterable
+
+from ictlens.errors import InputError
+
+NamesFilter = str | Iterable[str] | Callable[[str], bool]
+
+_ALIASES = {
+    "hook_resid_pre": "hook_in",
+    "hook_resid_mid": "ln2.hook_in",
+    "hook_resid_post": "hook_out",
+    "hook_attn_out": "attn.hook_out",
+    "hook_mlp_out": "mlp.hook_out",
+    "attn.hook_q": "attn.q.hook_out",
+    "attn.hook_k": "attn.k.hook_out",
+    "attn.hook_v": "attn.v.hook_out",
+    "attn.hook_z": "attn.o.hook_in",
+    "hook_embed": "embed.hook_out",
+    "hook_image_embed": "vision_projector.hook_out",
+    "hook_unembed": "unembed.hook_out",
+}
+_FAMILIAR = {alias: name for name, alias in _ALIASES.items()}
+_CACHED_BY_DEFAULT = re.compile(r"hook_(z|resid_\w+|attn_out|mlp_out|embed|scale|in)$")
+
+
+def _renamed(name: str, table: dict[str, str]) -> str:
+    block = re.match(r"blocks\.\d+\.", name)
+    split = block.end() if block else 0
+    return name[:split] + table.get(name[split:], name[split:])
+
+
+def familiar(name: str) -> str:
+    """The name that a hook point goes by here.
+
+    >>> familiar("blocks.3.attn.o.hook_in"), familiar("hook_embed")
+    ('blocks.3.attn.hook_z', 'hook_embed')
+    """
+    return _renamed(name, _FAMILIAR)
+
+
+def cached_by_default(name: str) -> bool:
+    """`hook_z`, and all that decomposing the residual stream needs."""
+    return _CACHED_BY_DEFAULT.search(name) is not None
+
+
+def select(wanted: NamesFilter, names: Collection[str]) -> list[str]:
+    """The `names` that a name, a list of names or a predicate stands for: at least one."""
+    if callable(wanted):
+        chosen = [name for name in names if wanted(name)]
+        chosen = chosen or [name for name in names if wanted(_renamed(name, _ALIASES))]
+    else:
+        chosen = list(dict.fromkeys(map(familiar, [wanted] if isinstance(wanted, str) else wanted)))
+    for name in chosen:
+        if name not in names:
+            close = "".join(f" (did you mean {guess!r}?)" for guess in difflib.get_close_matches(name, names, 1))
+            raise InputError(f"no hook point is named {name!r}{close}; model.hook_dict lists them all")
+    if not chosen:
+        raise InputError("the filter matches no hook point; model.hook_dict lists their names")
+    return chosen

@@ -1,0 +1,56 @@
+"""A trial run that a model of an unlisted family must pass before it is trusted."""
+
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ictlens.errors import InputError, first_line
+from ictlens.models.families import ADDING_A_FAMILY
+from ictlens.models.geometry import Geometry
+from ictlens.models.tree import Branch
+
+_PROMPTS = ["Is there a cat in the image?", "Describe it."]
+
+
+def self_check(model: Any) -> None:
+    """Refuse a `HookedLVLM` whose hooks would not mean what their names say, or whose fast path is off."""
+    try:
+        with torch.no_grad():
+            _trial(model)
+    except Exception as error:  # an unknown architecture can fail in any way
+        kind = model.parts.full.config.model_type
+        raise InputError(
+            f"model type {kind!r} is not listed and failed the self-check ({first_line(error)}); {ADDING_A_FAMILY}"
+        ) from error
+
+
+def _trial(model: Any) -> None:
+    tolerance = max(1e-3, 8 * torch.finfo(model.cfg.dtype).eps)
+
+    def agree(claim: str, found: Tensor, expected: Tensor) -> None:
+        expected = expected.float().cpu()
+        if not (found.float().cpu() - expected).norm() <= tolerance * expected.norm():
+            raise InputError(f"it is not true that {claim}")
+
+    image = Image.radial_gradient("L").resize((96, 64)).convert("RGB")
+    logits, cache = model.run_with_cache(_PROMPTS[0], image=image, pos_slice=-1, device="cpu")
+    for layer in range(model.cfg.n_layers):
+        pre, mid, post = (cache[f"resid_{at}", layer] for at in ("pre", "mid", "post"))
+        agree("attention adds to the residual stream", pre + cache["attn_out", layer], mid)
+        agree("the MLP adds to the residual stream", mid + cache["mlp_out", layer], post)
+    final = cache["ln_final.hook_in"]
+    normed = final / cache["scale"] * model.ln_final.weight.cpu()
+    agree("its norms are RMS norms", normed, model.ln_final(final.to(logits.device)))
+
+    path = model.shared_prefix()
+    suffixes = [path.suffix(prompt) for prompt in _PROMPTS]
+    for tree, _ in path.encode(path.prepare(image)).passes(suffixes[:1], [None]):
+        shared = path.machine.logits(tree.grow([Branch(tree.root, suffix) for suffix in suffixes]).hidden)
+    for prompt, found in zip(_PROMPTS, shared, strict=True):
+        agree("a shared prefix gives the same logits", found, model(prompt, image=image)[0, -1])
+
+    mask = Geometry(model.prompter, image.size).mask(None)
+    if model.prompter.pixels(image)["pixel_values"].shape[-3] != 3 or not mask.any():
+        raise InputError("its pixels are not a stack of RGB views")

@@ -1,0 +1,74 @@
+"""Forward-diffusion noise on the pixels that a model sees."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from PIL import Image
+
+from ictlens.errors import InputError
+from ictlens.images import Box, ImageLike, open_image
+from ictlens.models.geometry import Geometry
+from ictlens.models.inputs import Inputs, Prompter
+from ictlens.store import seed_from
+
+if TYPE_CHECKING:
+    from ictlens.models.hooked import HookedLVLM
+
+_STEPS = 1000
+
+
+def diffusion_weights(step: int) -> tuple[float, float]:
+    """The weights of image and noise after `step` (0 to 999) of VCD's schedule.
+
+    >>> [round(weight, 3) for weight in diffusion_weights(999)]
+    [0.285, 0.959]
+    """
+    if step not in range(_STEPS):
+        raise InputError(f"the noise step must be a whole number from 0 to {_STEPS - 1}, not {step}")
+    betas = 1e-5 + (5e-3 - 1e-5) * torch.linspace(-6, 6, _STEPS, dtype=torch.float64).sigmoid()
+    kept = float((1 - betas[: step + 1]).prod())
+    return kept**0.5, (1 - kept) ** 0.5
+
+
+class Noiser:
+    """Noised copies of the inputs for one image. The noise depends on its pixels and the seed alone."""
+
+    def __init__(self, prompter: Prompter, image: Image.Image, inputs: Inputs, *, step: int, seed: int) -> None:
+        self._prompter, self._inputs = prompter, inputs
+        self._geometry = Geometry(prompter, image.size)
+        self._clean = prompter.family.to_views(inputs, prompter.processor.image_processor)
+        generator = torch.Generator().manual_seed(seed_from(hashlib.sha256(image.tobytes()).hexdigest(), seed))
+        signal, noise = diffusion_weights(step)
+        self._noised = signal * self._clean + noise * torch.randn(self._clean.shape, generator=generator)
+
+    def __call__(self, boxes: Sequence[Box] | None = None) -> Inputs | None:
+        """Noise on these boxes, or on the whole image. None if the model sees nothing of the boxes."""
+        mask = self._geometry.mask(boxes)
+        if not mask.any():
+            return None
+        prompter, views = self._prompter, torch.where(mask, self._noised, self._clean)
+        pixels = prompter.family.from_views(views, self._inputs, prompter.processor.image_processor)
+        return Inputs({**self._inputs, "pixel_values": pixels})
+
+
+def noised_inputs(
+    model: "HookedLVLM",
+    prompt: str,
+    *,
+    image: ImageLike,
+    boxes: Sequence[Sequence[float]] | None = None,
+    step: int = 999,
+    seed: int = 0,
+) -> Inputs:
+    """Inputs for any run of `model`, with noise on the whole image or on boxes (x0, y0, x1, y1) in it.
+
+    The noise goes on the resized, normalised pixels and is not clipped, as in VCD. Padding stays clean.
+    """
+    photo = open_image(image)
+    noiser = Noiser(model.prompter, photo, model.prompter(prompt, photo), step=step, seed=seed)
+    noised = noiser(None if boxes is None else [Box(*map(float, box)) for box in boxes])
+    if noised is None:
+        raise InputError(f"the model sees nothing of the boxes {boxes}: they are empty, outside or cropped off")
+    return noised
