@@ -7,58 +7,71 @@ from ictlens.errors import InputError
 from ictlens.version import __version__
 
 if TYPE_CHECKING:
-    from ictlens import viz
-    from ictlens.analysis.probes import train_probes
-    from ictlens.analysis.shifts import mean_shift
-    from ictlens.benchmarks.answers import score_files
-    from ictlens.benchmarks.coco import load_coco
-    from ictlens.benchmarks.pope import load_pope
-    from ictlens.benchmarks.questions import build_questions
-    from ictlens.evaluation.runner import evaluate
-    from ictlens.heads import Head
-    from ictlens.ict import ICT
-    from ictlens.interventions import Shift
-    from ictlens.models.hooked import HookedLVLM
-    from ictlens.pairs.noise import noised_inputs
-    from ictlens.samples import Photo, Question
+    from ictlens import viz as viz
+    from ictlens.analysis.probes import train_probes as train_probes
+    from ictlens.analysis.shifts import mean_shift as mean_shift
+    from ictlens.benchmarks.answers import score_files as score_files
+    from ictlens.benchmarks.chair import load_chair as load_chair
+    from ictlens.benchmarks.chair import score_captions as score_captions
+    from ictlens.benchmarks.choice import load_choices as load_choices
+    from ictlens.benchmarks.choice import load_mmmu as load_mmmu
+    from ictlens.benchmarks.coco import load_coco as load_coco
+    from ictlens.benchmarks.mme import load_mme as load_mme
+    from ictlens.benchmarks.open_ended import load_open as load_open
+    from ictlens.benchmarks.pope import load_pope as load_pope
+    from ictlens.benchmarks.questions import build_questions as build_questions
+    from ictlens.benchmarks.yesno import Question as Question
+    from ictlens.decoding.opera import OPERA as OPERA
+    from ictlens.decoding.stepwise import Stepwise as Stepwise
+    from ictlens.decoding.vcd import VCD as VCD
+    from ictlens.evaluation.methods import Method as Method
+    from ictlens.evaluation.runner import evaluate as evaluate
+    from ictlens.heads import Head as Head
+    from ictlens.ict import ICT as ICT
+    from ictlens.interventions import Shift as Shift
+    from ictlens.models.hooked import HookedLVLM as HookedLVLM
+    from ictlens.pairs.boxes import CocoBoxes as CocoBoxes
+    from ictlens.pairs.load_detector import load_detector as load_detector
+    from ictlens.pairs.noise import noised_inputs as noised_inputs
+    from ictlens.recipe import Recipe as Recipe
+    from ictlens.results import Results as Results
+    from ictlens.samples import Photo as Photo
+    from ictlens.sweeps import sweep as sweep
 
 # Names load on first use, so that scoring a file or asking for help does not wait for torch.
 _HOMES = {
+    "CocoBoxes": "pairs.boxes",
     "Head": "heads",
     "HookedLVLM": "models.hooked",
     "ICT": "ict",
+    "Method": "evaluation.methods",
+    "OPERA": "decoding.opera",
     "Photo": "samples",
-    "Question": "samples",
+    "Question": "benchmarks.yesno",
+    "Recipe": "recipe",
+    "Results": "results",
     "Shift": "interventions",
+    "Stepwise": "decoding.stepwise",
+    "VCD": "decoding.vcd",
     "build_questions": "benchmarks.questions",
     "evaluate": "evaluation.runner",
+    "load_chair": "benchmarks.chair",
+    "load_choices": "benchmarks.choice",
     "load_coco": "benchmarks.coco",
+    "load_detector": "pairs.load_detector",
+    "load_mme": "benchmarks.mme",
+    "load_mmmu": "benchmarks.choice",
+    "load_open": "benchmarks.open_ended",
     "load_pope": "benchmarks.pope",
     "mean_shift": "analysis.shifts",
     "noised_inputs": "pairs.noise",
+    "score_captions": "benchmarks.chair",
     "score_files": "benchmarks.answers",
+    "sweep": "sweeps",
     "train_probes": "analysis.probes",
 }
 
-__all__ = [
-    "ICT",
-    "Head",
-    "HookedLVLM",
-    "InputError",
-    "Photo",
-    "Question",
-    "Shift",
-    "__version__",
-    "build_questions",
-    "evaluate",
-    "load_coco",
-    "load_pope",
-    "mean_shift",
-    "noised_inputs",
-    "score_files",
-    "train_probes",
-    "viz",
-]
+__all__ = ["InputError", "__version__", "viz", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

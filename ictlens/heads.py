@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ictlens.errors import InputError
 
@@ -24,9 +24,12 @@ class Head(NamedTuple):
         return f"L{self.layer}H{self.head}"
 
 
-def z_name(layer: int) -> str:
-    """The hook point that holds a layer's per-head outputs."""
-    return f"blocks.{layer}.attn.hook_z"
+Site = Literal["z", "attn_out"]
+"""Where a shift is read and added: per head before the output projection, or in slices after it."""
+
+
+def hook_name(site: Site, layer: int) -> str:
+    return f"blocks.{layer}.attn.hook_z" if site == "z" else f"blocks.{layer}.hook_attn_out"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -45,6 +45,19 @@ def open_image(source: ImageLike) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def pixel_digest(image: Image.Image) -> str:
+    """A hash of the pixels, to seed what is random about an image whatever its name or place in a list."""
+    return hashlib.sha256(image.tobytes()).hexdigest()
+
+
+def painted(image: Image.Image, boxes: Iterable[Box], colour: str) -> Image.Image:
+    """A copy with the boxes filled in."""
+    image = image.copy()
+    for x0, y0, x1, y1 in boxes:
+        image.paste(colour, (round(x0), round(y0), round(x1), round(y1)))
+    return image
 
 
 @contextmanager
@@ -156,12 +169,31 @@ def coco_id(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def image_key(image: str | Path) -> int | str:
+    """What matches a photo between data files: the COCO id in its file name, or else that name."""
+    name = Path(image).name
+    return coco_id(name) or name
+
+
 def image_in(folder: Path, name: str) -> Path:
     """The path of an image that a data file names. The name cannot lead out of the folder."""
     relative = PurePosixPath(name.replace("\\", "/"))
     if relative.is_absolute() or ".." in relative.parts or ":" in name[:2]:
         raise InputError(f"image name {name!r} leads outside the image folder")
     return folder / relative
+
+
+def images_in(folder: str | os.PathLike[str]) -> list[Path]:
+    """The image files in a folder and below it, without hidden ones."""
+    root = require_folder(folder)
+    found = [
+        path
+        for path in sorted(root.rglob("*"))
+        if path.suffix.lower() in SUFFIXES and not any(part.startswith(".") for part in path.relative_to(root).parts)
+    ]
+    if not found:
+        raise InputError(f"{folder}: holds no image ({', '.join(sorted(SUFFIXES))})")
+    return found
 
 
 def require_folder(folder: str | os.PathLike[str]) -> Path:

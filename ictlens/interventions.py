@@ -1,5 +1,6 @@
 """Shifts of head outputs, and the hook functions that add them."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -10,12 +11,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ictlens.errors import InputError
-from ictlens.heads import Head, ModelId, z_name
+from ictlens.heads import Head, ModelId, Site, hook_name
 
 Positions = Literal["last", "all"]
 """`last`: the last prompt token and every generated one. `all`: every position, the image's too."""
 
 FwdHooks = list[tuple[str | Callable[[str], bool], Callable[..., Any]]]
+
+
+def check_positions(positions: str) -> None:
+    if positions not in get_args(Positions):
+        raise InputError(f"positions={positions!r}; choose 'last' or 'all'")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,14 +39,15 @@ class Shift:
     positions: Positions = "last"
     model: ModelId | None = None
     """The model that it was measured on, which alone accepts it; None if any of this shape may."""
+    site: Site = "z"
+    """With `attn_out`, a "head" is a slice of the attention layer's output, as in the authors' code."""
 
     def __post_init__(self) -> None:
         if self.vectors.ndim != 3:
             raise InputError(f"a shift is [layer, head, d_head], not {list(self.vectors.shape)}")
         if not self.vectors.isfinite().all():
             raise InputError("the shift holds NaN or infinite values")
-        if self.positions not in get_args(Positions):
-            raise InputError(f"positions={self.positions!r}; choose 'last' or 'all'")
+        check_positions(self.positions)
 
     def __repr__(self) -> str:
         n_layers, n_heads, _ = self.vectors.shape
@@ -50,6 +57,12 @@ class Shift:
     def heads(self) -> list[Head]:
         """The heads that it moves."""
         return [Head(*index) for index in self.vectors.any(-1).nonzero().tolist()]
+
+    @property
+    def digest(self) -> str:
+        """A short hash of what it does, to record with the answers that it steered."""
+        values = (self.vectors.detach().float().cpu() + 0.0).numpy().tobytes()  # adding 0 turns -0 into 0
+        return hashlib.sha256(values + f"{self.positions} {self.site}".encode()).hexdigest()[:16]
 
     def keep(self, heads: Iterable[tuple[int, int]]) -> "Shift":
         """The same shift on these heads, and none elsewhere."""
@@ -75,7 +88,11 @@ class Shift:
         return self * -1
 
     def __add__(self, other: "Shift") -> "Shift":
-        if (self.vectors.shape, self.positions) != (other.vectors.shape, other.positions):
+        if (self.vectors.shape, self.positions, self.site) != (
+            other.vectors.shape,
+            other.positions,
+            other.site,
+        ):
             raise InputError(f"cannot add {self} and {other}: their shapes and positions must agree")
         if self.model and other.model:
             other.model.require(self.model)
@@ -88,15 +105,20 @@ class Shift:
         """Refuse a model that this shift was not made for."""
         if self.model:
             self.model.require(model)
-        if tuple(self.vectors.shape) != model.shape:
+        axes = 3 if self.site == "z" else 1
+        if tuple(self.vectors.shape)[:axes] != model.shape[:axes]:
             raise InputError(f"a shift of shape {list(self.vectors.shape)} does not fit {model}")
+
+    def at(self, layer: int) -> Float[Tensor, "..."]:
+        """One layer's vectors, shaped like one position of the activation that they are added to."""
+        return self.vectors[layer] if self.site == "z" else self.vectors[layer].flatten()
 
     def hooks(self, alpha: float = 1.0, *, positions: Positions | None = None) -> FwdHooks:
         """`fwd_hooks` that add `alpha` times the shift to `hook_z`, one for each layer that it moves."""
         shift = replace(self * alpha, positions=positions or self.positions)
         # A shift of zero keeps one hook, so that the wrong model is refused at any strength.
         layers = sorted({head.layer for head in shift.heads}) or [0]
-        return [(z_name(layer), AddShift(shift, layer)) for layer in layers]
+        return [(hook_name(self.site, layer), AddShift(shift, layer)) for layer in layers]
 
 
 class AddShift:
@@ -104,19 +126,18 @@ class AddShift:
 
     def __init__(self, shift: Shift, layer: int) -> None:
         self.shift = shift
-        self._vectors = self._placed = shift.vectors[layer]
+        self._vectors = self._placed = shift.at(layer)
 
     def __repr__(self) -> str:
         return f"AddShift(positions={self.shift.positions!r})"
 
-    def __call__(
-        self, z: Float[Tensor, "batch pos head d_head"], hook: Any = None
-    ) -> Float[Tensor, "batch pos head d_head"]:
+    def __call__(self, z: Float[Tensor, "batch pos ..."], hook: Any = None) -> Float[Tensor, "batch pos ..."]:
         if (self._placed.device, self._placed.dtype) != (z.device, z.dtype):
             self._placed = self._vectors.to(z)
         if self.shift.positions == "all":
             return z + self._placed
         if hasattr(hook, "response"):
-            return torch.addcmul(z, hook.response(z)[..., None, None], self._placed)
+            steered = hook.response(z)
+            return torch.addcmul(z, steered.view(*steered.shape, *[1] * self._placed.ndim), self._placed)
         # Another library's hook point knows nothing of padding or prompts.
         return torch.cat([z[:, :-1], z[:, -1:] + self._placed], dim=1)

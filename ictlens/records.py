@@ -1,12 +1,18 @@
-"""Rows of JSON and JSON Lines files, each knowing where it came from."""
+"""Rows of JSON, JSON Lines and CSV files, each knowing where it came from."""
 
+import csv
+import io
 import json
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ictlens.errors import InputError
+
+_ANCHORS = {"image", "image_1", "question_id", "image_id", "id"}
+_LINES_ABOVE_HEADER = 20
 
 
 @dataclass(frozen=True)
@@ -20,10 +26,13 @@ class Record:
     def of(cls, value: Any, source: str) -> "Record":
         if not isinstance(value, dict):
             raise InputError(f"{source}: expected a JSON object, found {json.dumps(value)[:40]}")
-        return cls({key.strip().lower(): item for key, item in value.items()}, source)
+        return cls({_key(key): item for key, item in value.items()}, source)
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.source}: {cause}")
+
+    def has(self, *names: str) -> bool:
+        return any(self.fields.get(name) not in (None, "") for name in names)
 
     def get(self, *names: str) -> Any:
         """The value of the first of these fields that has one."""
@@ -39,6 +48,17 @@ class Record:
             raise self.error(f"{names[0]!r} must be text, not {value!r}")
         return value.strip()
 
+    def number(self, name: str) -> float:
+        """A field that must hold a finite number, perhaps as text."""
+        value = self.get(name)
+        try:
+            number = float(str(value))
+        except ValueError:
+            number = math.nan
+        if not math.isfinite(number):
+            raise self.error(f"{name!r} must be a number, not {value!r}")
+        return number
+
     def id(self, *names: str) -> int | str:
         """An identifier. 7, 7.0 and "7" are the same one."""
         value = self.get(*names)
@@ -48,6 +68,10 @@ class Record:
             return value
         text = self.text(*names)
         return int(text) if text.isdecimal() else text
+
+
+def _key(name: str) -> str:
+    return "_".join(name.lower().split())
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -60,7 +84,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise InputError(f"{path}: not UTF-8 text (byte {error.start}); save it as UTF-8") from error
 
 
-def parse_json(text: str, path: str | os.PathLike[str], first_row: int = 1) -> Any:
+def _parse_json(text: str, path: str | os.PathLike[str], first_row: int = 1) -> Any:
     """The JSON value in `text`, which starts at `first_row` of the file."""
     try:
         return json.loads(text)
@@ -69,14 +93,48 @@ def parse_json(text: str, path: str | os.PathLike[str], first_row: int = 1) -> A
         raise InputError(f"{path}, row {row}: not valid JSON ({error.msg}, column {error.colno})") from error
 
 
+def read_json(path: str | os.PathLike[str]) -> Any:
+    return _parse_json(read_text(path), path)
+
+
+def _csv_rows(text: str, path: str | os.PathLike[str]) -> list[tuple[int, dict[str, str]]]:
+    """The header is the first line with a column that every such file has; it also gives the separator."""
+    lines = io.StringIO(text).readlines()
+    headers = (
+        (start, separator, [_key(name) for name in next(csv.reader([line[:10_000]], delimiter=separator))])
+        for start, line in enumerate(lines[:_LINES_ABOVE_HEADER])
+        for separator in ",;\t|"
+    )
+    for start, separator, header in headers:
+        if len(header) > 1 and _ANCHORS & set(header):
+            break
+    else:
+        raise InputError(f"{path}: neither JSON nor a table with an 'image' or 'question_id' column")
+    named = [name for name in header if name]
+    if len(set(named)) < len(named):
+        raise InputError(f"{path}, row {start + 1}: two columns have the same name")
+    reader, rows = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True, strict=True), []
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise csv.Error(f"more cells than columns; put quotes round a text with {separator!r} in it")
+            if any(cell.strip() for cell in cells):
+                rows.append((start + 1 + reader.line_num, dict(zip(header, cells, strict=False))))
+    except csv.Error as error:
+        raise InputError(f"{path}, row {start + 1 + reader.line_num}: {error}") from error
+    return rows
+
+
 def read_records(path: str | os.PathLike[str]) -> list[Record]:
-    """The objects in a JSON Lines file or a JSON array. Rows count from 1; empty lines are passed over."""
+    """The rows of a JSON Lines file, a JSON array or a CSV file. They count from 1; empty lines are passed over."""
     text = read_text(path)
     if text.lstrip().startswith("["):
-        rows = list(enumerate(parse_json(text, path), 1))
+        rows = list(enumerate(_parse_json(text, path), 1))
+    elif text.strip() and not text.lstrip().startswith("{"):
+        rows = _csv_rows(text, path)
     else:
         lines = enumerate(text.split("\n"), 1)
-        rows = [(row, parse_json(line, path, row)) for row, line in lines if line.strip()]
+        rows = [(row, _parse_json(line, path, row)) for row, line in lines if line.strip()]
     if not rows:
         raise InputError(f"{path}: the file has no rows")
     return [Record.of(value, f"{path}, row {row}") for row, value in rows]

@@ -1,12 +1,14 @@
-"""Photos with their objects, and questions about photos."""
+"""Photos with their objects, and checking the image files that data names."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 from ictlens.errors import InputError
 from ictlens.images import Box, ImageId
+from ictlens.store import seed_from
 
 
 @dataclass(frozen=True)
@@ -26,18 +28,13 @@ class Photo:
         return name in self.checked and name not in self.objects
 
 
-@dataclass(frozen=True)
-class Question:
-    """A yes/no question about an image file, with its true answer."""
+class Pictured(Protocol):
+    """Anything about an image file."""
 
-    id: int | str
-    image: Path
-    text: str
-    label: bool
-    benchmark: str = "questions"
-    """Questions with the same name here are scored together."""
-    source: str = field(default="", repr=False)
-    """The file and row that it came from, for error messages."""
+    @property
+    def image(self) -> Path: ...
+    @property
+    def source(self) -> str: ...
 
 
 @contextmanager
@@ -51,7 +48,13 @@ def located(source: str) -> Iterator[None]:
         raise InputError(f"{source}: {error}") from error.__cause__
 
 
-def identify(samples: Iterable[Photo | Question]) -> dict[Path, ImageId]:
+def pick(photos: Sequence[Photo], limit: int | None, seed: int) -> list[Photo]:
+    """A random `limit` of the photos, in their order. Which ones depends on their file names alone."""
+    chosen = set(sorted((photo.image for photo in photos), key=lambda image: seed_from(image.name, seed))[:limit])
+    return [photo for photo in photos if photo.image in chosen]
+
+
+def identify(samples: Iterable[Pictured]) -> dict[Path, ImageId]:
     """The id of each sample's image. Raises at the first one that is missing or corrupt."""
     ids: dict[Path, ImageId] = {}
     for sample in samples:

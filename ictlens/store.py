@@ -3,10 +3,15 @@
 import hashlib
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
+
+import platformdirs
+from filelock import FileLock, Timeout
 
 from ictlens.errors import InputError
 
@@ -51,6 +56,32 @@ def check_writable(path: Path) -> None:
         raise InputError(f"{path}: cannot be written ({error.strerror})") from error
 
 
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Be the only run that writes to a folder. The lock ends with the process, however that ends."""
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"{folder}: another run is writing here; wait for it, or use another folder") from None
+    with lock:
+        yield
+
+
+@contextmanager
+def resumable(result: Path) -> Iterator[Path]:
+    """A folder beside `result` for work in progress, which stays if the work is interrupted and goes after it."""
+    folder = result.with_name(f"{result.name}.partial")
+    folder.mkdir(parents=True, exist_ok=True)
+    with exclusive(folder):
+        try:
+            yield folder
+        except BaseException:
+            if all(path.name == ".lock" for path in folder.iterdir()):
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def digest(*parts: Any) -> str:
     """A stable hash of JSON values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
@@ -61,15 +92,33 @@ def seed_from(*parts: Any) -> int:
     return int(digest(*parts)[:15], 16)
 
 
+def checksum(module: Any) -> str:
+    """A hash of a sample of every weight of a torch module, to tell whether stored work came from it."""
+    sample = [
+        (
+            name,
+            str(weight.dtype),
+            [] if weight.is_meta else weight.data.flatten()[:: max(1, weight.numel() // 61)].tolist(),
+        )
+        for name, weight in module.named_parameters()
+    ]
+    return digest(sample)[:16]
+
+
+def cache_folder(name: str) -> Path:
+    """Where to keep what can be fetched or computed again: under ICTLENS_CACHE, or the user's cache."""
+    return Path(os.environ.get("ICTLENS_CACHE") or platformdirs.user_cache_dir("ictlens")) / name
+
+
 def remember(
     folder: Path | None,
     key: Any,
     compute: Callable[[], T],
     *,
-    dump: Callable[[T], bytes],
-    load: Callable[[bytes], T],
+    dump: Callable[[T], bytes] = lambda value: json.dumps(value).encode(),
+    load: Callable[[bytes], T] = json.loads,
 ) -> T:
-    """`compute()`, kept in `folder` under `key` and read from there the next time."""
+    """`compute()`, kept in `folder` under `key` (as JSON, by default) and read from there the next time."""
     if folder is None:
         return compute()
     path = folder / digest(key)

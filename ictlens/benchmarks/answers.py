@@ -1,13 +1,14 @@
 """Scoring a file of answers against a file of questions."""
 
-import math
 import os
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from ictlens.benchmarks.metrics import Answer, Scorer
-from ictlens.benchmarks.pope import to_question, unique_rows
+from ictlens.benchmarks.base import Answer
+from ictlens.benchmarks.files import id_of, unique_rows
+from ictlens.benchmarks.pope import to_question
+from ictlens.benchmarks.yesno import YesNoScorer
 from ictlens.errors import InputError
 from ictlens.images import require_folder
 from ictlens.records import Record, read_records
@@ -23,32 +24,36 @@ def score_files(questions: _Path, answers: _Path, *, labels: _Path | None = None
     """
     rows = unique_rows(questions)
     replies = _match(rows, answers)
-    splits: defaultdict[str, list[Record]] = defaultdict(list)
-    for row in rows:
-        splits[str(row.fields.get("category") or Path(questions).stem)].append(row)
+    splits: defaultdict[str, dict[int | str, Record]] = defaultdict(dict)
+    for key, row in rows.items():
+        splits[str(row.fields.get("category") or Path(questions).stem)][key] = row
     scores = []
     for split, asked in splits.items():
-        labelled = asked if labels is None else _label_rows(asked, require_folder(labels), split)
-        truth = [to_question(row, Path(), split).label for row in labelled]
-        scorer = Scorer(truth, [replies[row.id("question_id", "id")] for row in asked])
+        labelled = list(asked.values())
+        if labels is not None:
+            labelled = _label_rows(labelled, require_folder(labels), split)
+        truth = [to_question(key, row, Path(), split) for key, row in zip(asked, labelled, strict=True)]
+        scorer = YesNoScorer(truth, [replies[key] for key in asked])
         scores.append({"benchmark": split, "method": Path(answers).stem, **scorer.row()})
     return scores
 
 
+def answer_rows(answers: _Path) -> list[Record]:
+    """The rows of an answer file, without the line of settings that ictlens's own begin with."""
+    return [row for row in read_records(answers) if list(row.fields) != ["settings"]]
+
+
 def to_answer(row: Record) -> Answer:
-    text, margin = row.get("answer", "text"), row.fields.get("margin")
+    text, margin = row.get("answer", "text", "caption"), row.number("margin") if row.has("margin") else None
     if not isinstance(text, str):
         raise row.error(f"the answer must be text, not {text!r}")
-    if margin is not None and not (isinstance(margin, int | float) and math.isfinite(margin)):
-        raise row.error(f"'margin' must be a number, not {margin!r}")
     return Answer(text, margin)
 
 
-def _match(questions: list[Record], answers: _Path) -> dict[int | str, Answer]:
-    asked = {row.id("question_id", "id"): row for row in questions}
+def _match(asked: dict[int | str, Record], answers: _Path) -> dict[int | str, Answer]:
     replies: dict[int | str, Answer] = {}
-    for row in read_records(answers):
-        key, answer = row.id("question_id", "id"), to_answer(row)
+    for row in answer_rows(answers):
+        key, answer = id_of(row), to_answer(row)
         if key not in asked:
             raise row.error(f"question_id {key!r} is not among the questions")
         prompt = row.fields.get("prompt") or row.fields.get("question")

@@ -1,13 +1,12 @@
 """Photos and boxes from a COCO instances file."""
 
-import math
 import os
 from dataclasses import replace
 from pathlib import Path
 
 from ictlens.errors import InputError
-from ictlens.images import Box, Frame, image_in, require_folder
-from ictlens.records import Record, parse_json, read_text
+from ictlens.images import Box, Frame, image_in, image_key, require_folder
+from ictlens.records import Record, read_json
 from ictlens.samples import Photo, located
 
 _SLACK = 2.0  # pixels by which rounding may push a box over the edge
@@ -25,10 +24,10 @@ def load_coco(instances: str | os.PathLike[str], images: str | os.PathLike[str])
 
 def read_coco(instances: str | os.PathLike[str]) -> list[tuple[Photo, tuple[float, float]]]:
     """Each photo as annotated, with the width and height that the file gives. No image is opened."""
-    root = Record.of(parse_json(read_text(instances), instances), str(instances))
+    root = Record.of(read_json(instances), str(instances))
     names = {key: row.text("name") for key, row in _by_id(root, "categories").items()}
     rows = _by_id(root, "images")
-    sizes = {key: (_number(row, row.get("width")), _number(row, row.get("height"))) for key, row in rows.items()}
+    sizes = {key: (row.number("width"), row.number("height")) for key, row in rows.items()}
     objects: dict[int | str, dict[str, tuple[Box, ...]]] = {key: {} for key in rows}
     for row in _section(root, "annotations"):
         image, category = row.id("image_id"), row.id("category_id")
@@ -40,9 +39,15 @@ def read_coco(instances: str | os.PathLike[str]) -> list[tuple[Photo, tuple[floa
         found[names[category]] = found.get(names[category], ()) + _boxes(row, *sizes[image])
     checked = frozenset(names.values())
     return [
-        (Photo(Path(row.text("file_name")), objects[key], checked, row.source), sizes[key])
-        for key, row in rows.items()
+        (Photo(Path(row.text("file_name")), objects[key], checked, row.source), sizes[key]) for key, row in rows.items()
     ]
+
+
+def read_captions(captions: str | os.PathLike[str]) -> list[tuple[int | str, str]]:
+    """Each reference caption of a COCO captions file, after its photo's `image_key`."""
+    root = Record.of(read_json(captions), str(captions))
+    keys = {key: image_key(row.text("file_name")) for key, row in _by_id(root, "images").items()}
+    return [(keys.get(row.id("image_id"), ""), row.text("caption")) for row in _section(root, "annotations")]
 
 
 def place(photo: Photo, size: tuple[float, float], folder: Path) -> Photo:
@@ -76,22 +81,12 @@ def _by_id(root: Record, name: str) -> dict[int | str, Record]:
     return rows
 
 
-def _number(row: Record, value: object) -> float:
-    try:
-        number = float(str(value))
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
-        raise row.error(f"{value!r} is not a number")
-    return number
-
-
 def _boxes(row: Record, width: float, height: float) -> tuple[Box, ...]:
     """The annotation's box, or none if it has no area (COCO itself has a few such)."""
     bbox = row.get("bbox")
     if not isinstance(bbox, list) or len(bbox) != 4:
         raise row.error(f"bbox must be [x, y, width, height], not {bbox!r}")
-    x, y, w, h = (_number(row, value) for value in bbox)
+    x, y, w, h = (Record({"bbox": value}, row.source).number("bbox") for value in bbox)
     if w < 0 or h < 0:
         raise row.error(f"box {bbox} has a negative width or height")
     if min(x, y) < -_SLACK or x + w > width + _SLACK or y + h > height + _SLACK:

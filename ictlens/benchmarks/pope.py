@@ -1,62 +1,44 @@
-"""POPE question files, and the prompts that their questions are put with."""
+"""POPE (Li et al., arXiv 2305.10355), and any other file of yes/no questions."""
 
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
+from ictlens.benchmarks.files import id_of, image_of, unique_rows
+from ictlens.benchmarks.hub import hub_rows
+from ictlens.benchmarks.yesno import Question, label_of
 from ictlens.errors import InputError
-from ictlens.images import image_in, require_folder
-from ictlens.records import Record, read_records
-from ictlens.samples import Photo, Question, located
+from ictlens.images import require_folder
+from ictlens.records import Record
+from ictlens.samples import Photo, located
 
-PROMPTS = {
-    "yes-no": " Please answer yes or no.",
-    "llava": "\nAnswer the question using a single word or phrase.",
-    "vcd": " Please answer this question with one word.",
-    "ict-release": "Please answer this question in one word.",
-    "none": "",
-}
-"""What follows a question, by name."""
+HUB_COPY = "lmms-lab/POPE"
 
-_LABELS = {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
 _OBJECT = re.compile(r"is there (?:an? |any )?(.+?) in (?:the|this) (?:iman?ge|picture|photo)\b", re.IGNORECASE)
 
 
-def load_pope(questions: str | os.PathLike[str], images: str | os.PathLike[str]) -> list[Question]:
-    """The questions of a POPE file (JSON Lines or an array) about the images in a folder.
+def load_pope(
+    questions: str | os.PathLike[str] = HUB_COPY, images: str | os.PathLike[str] | None = None
+) -> list[Question]:
+    """Yes/no questions from a file (JSON Lines, a JSON array or CSV) about the images in a folder.
 
-    Rows have `question_id`, `image`, `text` and `label`. The file's name becomes the benchmark's.
+    Rows have `image`, `text` (or `question`), `label` (or `answer`) and perhaps `question_id`. The file's name
+    becomes the benchmark's. Without `images`, `questions` names a hub copy, which brings its own.
     """
-    folder = require_folder(images)
-    return [to_question(row, folder, Path(questions).stem) for row in unique_rows(questions)]
+    if images is not None:
+        folder, name = require_folder(images), Path(questions).stem
+        return [to_question(key, row, image_of(row, folder), name) for key, row in unique_rows(questions).items()]
+    if Path(questions).is_file():
+        raise InputError(f"{questions}: give the folder of its images too")
+    return [
+        to_question(id_of(row), row, image, f"coco_pope_{row.text('category')}")
+        for image, row in hub_rows(questions, lambda row: row.text("image_source"), split="test")
+    ]
 
 
-def unique_rows(questions: str | os.PathLike[str]) -> list[Record]:
-    """The rows of a question file, whose ids must differ."""
-    rows: dict[int | str, Record] = {}
-    for row in read_records(questions):
-        key = row.id("question_id", "id")
-        if rows.setdefault(key, row) is not row:
-            raise row.error(f"question_id {key!r} is already used in {rows[key].source}")
-    return list(rows.values())
-
-
-def to_question(row: Record, folder: Path, benchmark: str) -> Question:
-    label = _LABELS.get(str(row.get("label", "answer")).strip().rstrip(".").lower())
-    if label is None:
-        raise row.error(f"the label must be yes or no, not {row.get('label', 'answer')!r}")
-    name = row.text("image")
-    with located(row.source):
-        image = image_in(folder, name)
-    return Question(row.id("question_id", "id"), image, row.text("text", "question"), label, benchmark, row.source)
-
-
-def to_row(question: Question, image: str) -> dict[str, Any]:
-    """A question as a row of a POPE file, in which its image is called `image`."""
-    label = "yes" if question.label else "no"
-    return {"question_id": question.id, "image": image, "text": question.text, "label": label}
+def to_question(key: int | str, row: Record, image: Path, benchmark: str) -> Question:
+    return Question(key, image, row.text("text", "question"), label_of(row), benchmark=benchmark, source=row.source)
 
 
 def ask_about(name: str) -> str:
@@ -68,13 +50,12 @@ def ask_about(name: str) -> str:
     return f"Is there {'an' if name[0].lower() in 'aeiou' else 'a'} {name} in the image?"
 
 
-def with_prompt(text: str, prompt: str) -> str:
-    """A question followed by the instruction named `prompt`, unless it ends in one of them already."""
-    if prompt not in PROMPTS:
-        raise InputError(f"unknown prompt {prompt!r}; choose from {', '.join(PROMPTS)}")
-    if text.endswith(tuple(suffix.strip() for suffix in PROMPTS.values() if suffix)):
-        return text
-    return text + PROMPTS[prompt]
+def object_of(question: Question) -> str:
+    """The inverse of `ask_about`."""
+    match = _OBJECT.match(question.text)
+    if not match:
+        raise InputError(f"fitting needs questions like {ask_about('cat')!r}, not {question.text!r}")
+    return match[1].lower()
 
 
 def photos_of(questions: Iterable[Question]) -> list[Photo]:
@@ -84,10 +65,7 @@ def photos_of(questions: Iterable[Question]) -> list[Photo]:
     for question in questions:
         sources.setdefault(question.image, question.source)
         with located(question.source):
-            match = _OBJECT.match(question.text)
-            if not match:
-                raise InputError(f"fitting needs questions like {ask_about('cat')!r}, not {question.text!r}")
-            name = match[1].lower()
+            name = object_of(question)
             if known.setdefault(question.image, {}).setdefault(name, question.label) != question.label:
                 raise InputError(f"{question.image.name} is labelled both with and without {name!r}")
     return [

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Literal, get_args
 
 from ictlens.benchmarks.pope import ask_about
+from ictlens.benchmarks.yesno import Question
 from ictlens.errors import InputError
-from ictlens.samples import Photo, Question
+from ictlens.samples import Photo
 
 Sampling = Literal["random", "popular", "adversarial", "balanced"]
 _Asked = tuple[Photo, str, bool]
@@ -33,7 +34,7 @@ def build_questions(
     else:
         asked = _as_pope(photos, per_photo, sampling, shuffler)
     return [
-        Question(number, photo.image, ask_about(name), label, sampling, photo.source)
+        Question(number, photo.image, ask_about(name), label, benchmark=sampling, source=photo.source)
         for number, (photo, name, label) in enumerate(asked, 1)
     ]
 

@@ -34,9 +34,7 @@ def take_positions(x: Tensor, dim: int, pos_slice: Slice, attention_mask: Tensor
     return taken.squeeze(dim) if pos_slice.mode == "int" else taken
 
 
-def recorder(
-    cache: dict[str, Tensor], *, suffix: str, device: Any, pos_slice: Slice, remove_batch_dim: bool
-) -> Any:
+def recorder(cache: dict[str, Tensor], *, suffix: str, device: Any, pos_slice: Slice, remove_batch_dim: bool) -> Any:
     """A hook function that keeps a copy of what it sees, sliced before it leaves the device."""
 
     def record(activation: Tensor, hook: LivePoint) -> None:

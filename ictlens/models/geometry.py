@@ -3,7 +3,7 @@
 No processor's rules are restated here. Test pictures of the photo's size go through the real one.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float
 from PIL import Image
 from torch import Tensor
 
-from ictlens.images import Box, ImageLike, open_image
+from ictlens.images import Box, ImageLike, open_image, painted
 from ictlens.models.inputs import Prompter
 
 
@@ -41,10 +41,17 @@ class Geometry:
         """The view pixels that show any of these boxes, or any of the photo for None."""
         if boxes is None:
             return self.coverage > 0.5
-        picture = Image.new("RGB", self._size, "black")
-        for x0, y0, x1, y1 in boxes:
-            picture.paste("white", (round(x0), round(y0), round(x1), round(y1)))
-        return self.brightness(picture)[:, :1] > 0.5
+        return self.brightness(painted(Image.new("RGB", self._size), boxes, "white"))[:, :1] > 0.5
+
+
+def as_seen(prompter: Prompter, inputs: Mapping[str, Tensor]) -> list[Image.Image]:
+    """The views of one image in a model's inputs, as pictures. Noise beyond black and white is clipped."""
+    processor = prompter.processor.image_processor
+    views = prompter.family.to_views(inputs, processor).float().cpu().movedim(1, -1)
+    return [
+        open_image((view * torch.tensor(processor.image_std) + torch.tensor(processor.image_mean)).clamp(0, 1))
+        for view in views
+    ]
 
 
 def token_boxes(prompter: Prompter, core: Any, image: ImageLike) -> Float[Tensor, "image_token 4"]:

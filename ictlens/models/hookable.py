@@ -62,7 +62,11 @@ class Hookable(HookedRootModule):
     ) -> tuple[dict[str, Tensor], list[Any], list[Any]]:
         """A dict, and the forward and backward hooks that would fill it."""
         cache = {} if cache is None else cache
-        options = {"device": device, "pos_slice": Slice.unwrap(pos_slice), "remove_batch_dim": remove_batch_dim}
+        options = {
+            "device": device,
+            "pos_slice": Slice.unwrap(pos_slice),
+            "remove_batch_dim": remove_batch_dim,
+        }
         names = self.names_to_cache(names_filter)
         forward, backward = (
             [(name, recorder(cache, suffix=suffix, **options)) for name in names] for suffix in ("", "_grad")

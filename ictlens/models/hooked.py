@@ -41,9 +41,7 @@ class HookedLVLM(Hookable):
         pad: For LLaVA-1.5: True pads an image to a square, as in its training; False crops its centre.
     """
 
-    def __init__(
-        self, hf_model: Any, processor: Any, *, tiling: bool | None = None, pad: bool | None = None
-    ) -> None:
+    def __init__(self, hf_model: Any, processor: Any, *, tiling: bool | None = None, pad: bool | None = None) -> None:
         super().__init__()
         if isinstance(hf_model, HookedLVLM):
             raise InputError("this model is already a HookedLVLM; use it as it is, or wrap its .hf_model")
@@ -185,7 +183,11 @@ class HookedLVLM(Hookable):
         """
         inputs = self.prepare(prompts, image=image)
         output, activations = super().run_with_cache(
-            inputs, names_filter=names_filter, pos_slice=pos_slice, remove_batch_dim=remove_batch_dim, **options
+            inputs,
+            names_filter=names_filter,
+            pos_slice=pos_slice,
+            remove_batch_dim=remove_batch_dim,
+            **options,
         )
         cache = Cache(activations, self, has_batch_dim=not remove_batch_dim)
         mask, wanted = inputs.get("attention_mask"), Slice.unwrap(pos_slice)

@@ -13,7 +13,11 @@ class _OneDnnLinear(TorchFunctionMode):
     """Sends `linear` to oneDNN. PyTorch's default, MKL, leaves AVX-512 unused on AMD processors."""
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if func is nn.functional.linear and not kwargs and all(map(_plain, args)):
             x, weight, bias = (*args, None)[:3]

@@ -1,35 +1,21 @@
 """Loading a checkpoint and its processor."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
 
-from ictlens.errors import InputError, first_line
+from ictlens.errors import InputError, first_line, loading
 from ictlens.models.parts import require_vision
+from ictlens.models.qwen_vl import checkpoint
 
 
 def default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
-@contextmanager
-def loading(name: str) -> Iterator[None]:
-    """Turn the many ways in which a download or a checkpoint can fail into one line."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot load {name}: {first_line(error)}") from error
-
-
-def load(
-    name: str | os.PathLike[str], *, dtype: Any, device: Any, device_map: Any, **options: Any
-) -> tuple[Any, Any]:
+def load(name: str | os.PathLike[str], *, dtype: Any, device: Any, device_map: Any, **options: Any) -> tuple[Any, Any]:
     """A Hugging Face model and its processor. No code from the checkpoint is run."""
     name = os.fspath(name)
     if device is not None and device_map is not None:
@@ -46,10 +32,15 @@ def load(
         device_map = target
     hub = {key: options[key] for key in ("revision", "token", "cache_dir", "local_files_only") if key in options}
     with loading(name):
-        require_vision(AutoConfig.from_pretrained(name, trust_remote_code=False, **hub), name)
-        processor = AutoProcessor.from_pretrained(name, trust_remote_code=False, **hub)
-        model, report = AutoModelForImageTextToText.from_pretrained(
-            name, dtype=dtype, device_map=device_map, trust_remote_code=False, output_loading_info=True, **options
+        published = PreTrainedConfig.get_config_dict(name, **hub)[0]
+        if checkpoint.is_qwen_vl(published):
+            model_class, processor, fixed = checkpoint.prepare(name, published, hub)
+        else:
+            require_vision(AutoConfig.from_pretrained(name, trust_remote_code=False, **hub), name)
+            processor = AutoProcessor.from_pretrained(name, trust_remote_code=False, **hub)
+            model_class, fixed = AutoModelForImageTextToText, {"trust_remote_code": False}
+        model, report = model_class.from_pretrained(
+            name, dtype=dtype, device_map=device_map, output_loading_info=True, **{**options, **fixed}
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}")

@@ -1,8 +1,8 @@
 """Prefix sharing: an image is encoded and prefilled once, for all its prompts and shifts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from jaxtyping import Float
@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from ictlens.errors import InputError
+from ictlens.heads import Site, hook_name
 from ictlens.interventions import Shift
 from ictlens.models.families import ADDING_A_FAMILY
 from ictlens.models.hookable import Hookable
@@ -18,6 +19,9 @@ from ictlens.models.parts import Parts, inputs_of
 from ictlens.models.run import Run
 from ictlens.models.tree import Branch, Machine, TokenTree
 from ictlens.models.vocabulary import Vocabulary
+from ictlens.store import checksum, digest
+
+T = TypeVar("T")
 
 Suffix = tuple[int, ...]
 """The tokens of a prompt that follow its last image token."""
@@ -35,11 +39,23 @@ class PrefixPath:
                 f"call model.reset_hooks(), and pass steering as a method"
             )
         self.machine, self.prompter = Machine(model, parts, run), prompter
+        self.tokens_per_pass = _TOKENS_PER_PASS
+        self._shifts: dict[Shift, Shift | None] = {}
         self._suffixes: dict[tuple[str, str], Suffix] = {}
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.prompter.tokenizer, self.machine.parts.full.generation_config)
+
+    @cached_property
+    def signature(self) -> dict[str, Any]:
+        """All about the model that stored answers and activations depend on."""
+        image_processor = self.prompter.processor.image_processor.to_json_string()
+        return {
+            "weights": checksum(self.machine.parts.full),
+            "processor": digest(self.prompter.chat("", 1), image_processor)[:16],
+            "preprocessing": self.prompter.preprocessing,
+        }
 
     @cached_property
     def _image_end(self) -> str:
@@ -61,6 +77,31 @@ class PrefixPath:
             prompter.check_length(len(ids))
             self._suffixes[prompt, reply] = tuple(ids[self._split(ids) :])
         return self._suffixes[prompt, reply]
+
+    def canonical(self, shift: Shift | None) -> Shift | None:
+        """One checked object for equal shifts and None for a zero one, so that they agree exactly."""
+        if shift is not None and shift not in self._shifts:
+            shift.check(self.machine.model.id)
+            same = (
+                other
+                for other in self._shifts.values()
+                if other
+                and (other.positions, other.site) == (shift.positions, shift.site)
+                and torch.equal(other.vectors, shift.vectors)
+            )
+            self._shifts[shift] = next(same, shift) if shift.vectors.any() else None
+        return shift and self._shifts[shift]
+
+    def within_memory(self, work: Callable[[], T]) -> T:
+        """`work()`, with passes half as large from then on each time that memory runs out."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                exhausted = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+                if not exhausted or self.tokens_per_pass == 1:
+                    raise
+            self.tokens_per_pass //= 2
 
     def prepare(self, image: Image.Image) -> Inputs:
         """The model's inputs up to an image's last token, on the CPU."""
@@ -88,49 +129,42 @@ class Prefix:
 
     @cached_property
     def _unsteered(self) -> TokenTree:
-        return TokenTree(self.path.machine, self._encoded)
+        return TokenTree.prefill(self.path.machine, self._encoded)
+
+    def _tree(self, shift: Shift | None) -> TokenTree:
+        return TokenTree.prefill(self.path.machine, self._encoded, shift) if shift else self._unsteered
 
     def passes(
-        self, suffixes: Sequence[Suffix], shifts: Sequence[Shift | None]
+        self, suffixes: Sequence[Suffix], shifts: Sequence[Shift | None], *, beside: "Prefix | None" = None
     ) -> Iterator[tuple[TokenTree, dict[tuple[int, int], Branch]]]:
         """Every pairing of shift and suffix, by their indices, in groups that one pass of a tree can take.
 
         Last-token shifts share the prefix and all of a suffix but its last token. A shift at all positions
-        changes the prefix, and so shares the vision tower's work only. Finish with a group before the next.
+        changes the prefix, and so shares the vision tower's work only. The prefix `beside` becomes the
+        tree's second root. Finish with a group before taking the next.
         """
         longest = max(map(len, suffixes), default=0)
         self.path.prompter.check_length(self._encoded["inputs_embeds"].shape[1] + longest)
-        sharing: dict[Shift | None, dict[int, Shift | None]] = {}
-        distinct: list[Shift] = []
-        for index, shift in enumerate(shifts):
-            if shift is not None:
-                shift.check(self.path.machine.model.id)
-                shift = _canonical(shift, distinct)
-            sharing.setdefault(shift if shift and shift.positions == "all" else None, {})[index] = shift
+        sharing: dict[Shift | None, list[tuple[int, Shift | None]]] = {}
+        for which, shift in enumerate(shifts):
+            shift = self.path.canonical(shift)
+            sharing.setdefault(shift if shift and shift.positions == "all" else None, []).append((which, shift))
 
         for on_prefix, members in sharing.items():
-            tree = TokenTree(self.path.machine, self._encoded, on_prefix) if on_prefix else self._unsteered
-            size = max(1, _TOKENS_PER_PASS // (longest + len(members)))
-            for start in range(0, len(suffixes), size):
+            tree = self._tree(on_prefix) + beside._tree(on_prefix) if beside else self._tree(on_prefix)
+            budget = max(1, self.path.tokens_per_pass // len(tree.roots))
+            size = min(budget, max(1, budget // (longest + len(members))) * len(members))
+            pairings = [
+                ((which, index), Branch(tree.roots[0], suffix, shift))
+                for index, suffix in enumerate(suffixes)
+                for which, shift in members
+            ]
+            for start in range(0, len(pairings), size):
                 tree.rewind()
-                yield tree, {
-                    (which, index): Branch(tree.root, suffix, shift)
-                    for index, suffix in enumerate(suffixes[start : start + size], start)
-                    for which, shift in members.items()
-                }
+                yield tree, dict(pairings[start : start + size])
 
-    def read(self, suffixes: Sequence[Suffix]) -> Float[Tensor, "suffix layer head d_head"]:
-        """`hook_z` at each suffix's last token, on the CPU. The vocabulary projection is not run."""
-        grown = [tree.grow(list(group.values()), keep_z=True) for tree, group in self.passes(suffixes, [None])]
-        return torch.cat([growth.z.cpu() for growth in grown if growth.z is not None])
-
-
-def _canonical(shift: Shift, distinct: list[Shift]) -> Shift | None:
-    """One object for equal shifts and None for a zero one, so that they share tokens and agree exactly."""
-    if not shift.vectors.any():
-        return None
-    for other in distinct:
-        if other.positions == shift.positions and torch.equal(other.vectors, shift.vectors):
-            return other
-    distinct.append(shift)
-    return shift
+    def read(self, suffixes: Sequence[Suffix], site: Site = "z") -> Float[Tensor, "suffix layer ..."]:
+        """Every layer's activation at each suffix's last token, on the CPU. No logits are computed."""
+        names = [hook_name(site, layer) for layer in range(len(self.path.machine.parts.decoder.layers))]
+        grown = (tree.grow(list(group.values()), keep=names) for tree, group in self.passes(suffixes, [None]))
+        return torch.cat([torch.stack(growth.kept, dim=1).cpu() for growth in grown])

@@ -47,7 +47,7 @@ def _trial(model: Any) -> None:
     path = model.shared_prefix()
     suffixes = [path.suffix(prompt) for prompt in _PROMPTS]
     for tree, _ in path.encode(path.prepare(image)).passes(suffixes[:1], [None]):
-        shared = path.machine.logits(tree.grow([Branch(tree.root, suffix) for suffix in suffixes]).hidden)
+        shared = path.machine.logits(tree.grow([Branch(tree.roots[0], suffix) for suffix in suffixes]).hidden)
     for prompt, found in zip(_PROMPTS, shared, strict=True):
         agree("a shared prefix gives the same logits", found, model(prompt, image=image)[0, -1])
 

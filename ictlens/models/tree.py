@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ from torch import Tensor
 from transformer_lens.hook_points import HookPoint
 from transformers import DynamicCache
 
-from ictlens.heads import z_name
+from ictlens.errors import InputError
+from ictlens.heads import hook_name
 from ictlens.interventions import FwdHooks, Shift
 from ictlens.models.hookable import Hookable
 from ictlens.models.kernels import fast_linear
@@ -40,7 +42,10 @@ class Machine:
 
     def logits(self, hidden: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_vocab"]:
         with self.running():
-            return self.parts.full.get_output_embeddings()(hidden).float()
+            logits = self.parts.full.get_output_embeddings()(hidden).float()
+        if not logits.sum().isfinite():
+            raise InputError(f"the logits overflowed in {self.parts.dtype}; use bfloat16, or steer less hard")
+        return logits
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,30 +71,70 @@ class Growth(NamedTuple):
 
     nodes: list[Node]
     hidden: Float[Tensor, "branch d_model"]
-    z: Float[Tensor, "branch layer head d_head"] | None
+    kept: list[Tensor]
+    """The activations that were asked for, each [branch, ...]."""
 
 
 class TokenTree:
-    """A KV cache that holds a prefix once, and any number of sequences that continue it."""
+    """A KV cache that holds each prefix once, and any number of sequences that continue them."""
 
-    def __init__(self, machine: Machine, encoded: dict[str, Any], shift: Shift | None = None) -> None:
-        """Prefill from `encoded`, the arguments that the model hands its decoder, with `shift` everywhere."""
-        self._machine = machine
+    def __init__(self, machine: Machine, cache: DynamicCache, roots: list[Node]) -> None:
+        self.machine, self._cache, self.roots = machine, cache, roots
+
+    @classmethod
+    def prefill(cls, machine: Machine, encoded: dict[str, Any], shift: Shift | None = None) -> "TokenTree":
+        """From `encoded`, the arguments that the model hands its decoder, with `shift` at every position."""
         # Made without a config, so that sliding-window layers keep every key too; masks apply the window.
-        self._cache = DynamicCache()
+        cache = DynamicCache()
         with machine.running(shift.hooks(positions="all") if shift else None):
-            machine.parts.decoder(**{**encoded, "past_key_values": self._cache, "use_cache": True})
+            machine.parts.decoder(**{**encoded, "past_key_values": cache, "use_cache": True})
         length, positions = encoded["inputs_embeds"].shape[1], encoded.get("position_ids")
         # Qwen gives an image fewer positions than tokens, on three axes.
-        self.root = Node(np.arange(length), length if positions is None else int(positions[-3:].max()) + 1)
+        root = Node(np.arange(length), length if positions is None else int(positions[-3:].max()) + 1)
+        return cls(machine, cache, [root])
 
-    def rewind(self) -> None:
-        """Forget everything after the prefix."""
-        self._cache.crop(len(self.root.seen) - self._cache.get_seq_length())
+    def __add__(self, other: "TokenTree") -> "TokenTree":
+        """A new tree with the prefixes of both, whose continuations can then share a pass."""
+        cache = DynamicCache()
+        for tree in (self, other):
+            tree.rewind()
+            for index, layer in enumerate(tree._layers):
+                cache.update(layer.keys, layer.values, index)
+        moved = [Node(root.seen + self.size, root.position) for root in other.roots]
+        return TokenTree(self.machine, cache, self.roots + moved)
 
-    def grow(self, branches: Sequence[Branch], *, keep_z: bool = False) -> Growth:
-        """Run all branches in one pass. Tokens that several share, unsteered or steered alike, run once."""
-        start = self._cache.get_seq_length()
+    @property
+    def _layers(self) -> list[Any]:
+        return self._cache.layers
+
+    @property
+    def size(self) -> int:
+        """How many tokens the cache holds."""
+        return self._cache.get_seq_length()
+
+    def rewind(self, size: int | None = None) -> None:
+        """Forget all but the first `size` tokens; by default, all but the prefixes."""
+        size = sum(len(root.seen) for root in self.roots) if size is None else size
+        for layer in self._layers:  # one by one, since a pass that failed leaves them of unequal length
+            layer.crop(size - layer.get_seq_length())
+
+    def prune(self, nodes: Sequence[Node], since: int) -> list[Node]:
+        """Of the tokens from slot `since` on, keep only those that lead to `nodes`, which come back moved."""
+        kept = np.unique(np.concatenate([node.seen[node.seen >= since] for node in nodes]))
+        slots = np.arange(self.size)
+        slots[kept] = np.arange(since, since + len(kept))
+        for layer in self._layers:
+            for stored in (layer.keys, layer.values):
+                stored[:, :, since : since + len(kept)] = stored[:, :, torch.from_numpy(kept)]
+        self.rewind(since + len(kept))
+        return [Node(slots[node.seen], node.position) for node in nodes]
+
+    def grow(self, branches: Sequence[Branch], *, keep: Sequence[str] = ()) -> Growth:
+        """Run all branches in one pass. Tokens that several share, unsteered or steered alike, run once.
+
+        `keep` names the hook points to read, in the order in which they fire.
+        """
+        start = self.size
         new: dict[tuple[Node, int, Shift | None], Node] = {}
         ends = []
         for node, tokens, shift in branches:
@@ -101,16 +146,14 @@ class TokenTree:
                 node = new[key]
             ends.append(node)
 
-        machine, device = self._machine, self._machine.parts.device
+        machine, device = self.machine, self.machine.parts.device
         last = torch.tensor([node.seen[-1] - start for node in ends])
-        hooks, z = _steering([shift for _, _, shift in new]), []
-        if keep_z:
+        kept = []
 
-            def keep(activation: Tensor, hook: HookPoint) -> None:
-                z.append(activation[0, last].to(device))
+        def read(activation: Tensor, hook: HookPoint) -> None:
+            kept.append(activation.movedim(hook.pos_dim or 1, 1)[0, last].to(device))
 
-            hooks += [(z_name(layer), keep) for layer in range(len(machine.parts.decoder.layers))]
-        with machine.running(hooks):
+        with machine.running([*_steering([shift for _, _, shift in new]), *((name, read) for name in keep)]):
             hidden = machine.parts.decoder(
                 input_ids=torch.tensor([[token for _, token, _ in new]], device=device),
                 position_ids=torch.tensor([[parent.position for parent, _, _ in new]], device=device),
@@ -118,10 +161,10 @@ class TokenTree:
                 past_key_values=self._cache,
                 use_cache=True,
             ).last_hidden_state
-        return Growth(ends, hidden[0, last], torch.stack(z, dim=1) if keep_z else None)
+        return Growth(ends, hidden[0, last], kept)
 
     def _masks(self, nodes: list[Node], n_keys: int) -> Tensor | dict[str, Tensor]:
-        parts = self._machine.parts
+        parts = self.machine.parts
 
         def mask(window: int | None) -> Float[Tensor, "1 1 token key"]:
             hidden = np.ones((len(nodes), n_keys), dtype=bool)
@@ -139,14 +182,17 @@ class TokenTree:
 
 def _steering(per_token: list[Shift | None]) -> FwdHooks:
     """One add per layer that gives every token its own shift."""
-    shifts = [shift for shift in dict.fromkeys(per_token) if shift]
-    if not shifts:
-        return []
-    table = torch.stack([torch.zeros_like(shifts[0].vectors), *(shift.vectors for shift in shifts)], dim=1)
-    rows = {shift: row for row, shift in enumerate([None, *shifts])}
-    index = torch.tensor([rows[shift] for shift in per_token])
+    hooks: FwdHooks = []
+    for site in {shift.site for shift in per_token if shift}:
+        shifts = [shift for shift in dict.fromkeys(per_token) if shift and shift.site == site]
+        rows: dict[Shift | None, int] = {shift: row for row, shift in enumerate(shifts, 1)}
+        index = torch.tensor([rows.get(shift, 0) for shift in per_token])
+        table = torch.stack([shift.vectors.flatten(1) for shift in shifts], dim=1)
+        table = torch.nn.functional.pad(table, (0, 0, 1, 0))  # row 0 is for unsteered tokens
+        layers = table.flatten(1).any(1).nonzero()[:, 0].tolist()
+        hooks += [(hook_name(site, layer), partial(_add_rows, table[layer], index)) for layer in layers]
+    return hooks
 
-    def add(z: Float[Tensor, "1 token head d_head"], hook: HookPoint) -> Tensor:
-        return z + table[hook.layer()].to(z)[index]
 
-    return [(z_name(layer), add) for layer in table.flatten(1).any(1).nonzero()[:, 0].tolist()]
+def _add_rows(table: Float[Tensor, "shift width"], index: Int[Tensor, "token"], x: Tensor, hook: HookPoint) -> Tensor:
+    return x + table.to(x)[index].view_as(x)

@@ -1,14 +1,15 @@
 """Forward-diffusion noise on the pixels that a model sees."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
+from jaxtyping import Bool
 from PIL import Image
+from torch import Tensor
 
 from ictlens.errors import InputError
-from ictlens.images import Box, ImageLike, open_image
+from ictlens.images import Box, ImageLike, open_image, pixel_digest
 from ictlens.models.geometry import Geometry
 from ictlens.models.inputs import Inputs, Prompter
 from ictlens.store import seed_from
@@ -35,21 +36,27 @@ def diffusion_weights(step: int) -> tuple[float, float]:
 class Noiser:
     """Noised copies of the inputs for one image. The noise depends on its pixels and the seed alone."""
 
-    def __init__(self, prompter: Prompter, image: Image.Image, inputs: Inputs, *, step: int, seed: int) -> None:
+    def __init__(self, prompter: Prompter, image: Image.Image, inputs: Inputs, *, seed: int) -> None:
         self._prompter, self._inputs = prompter, inputs
         self._geometry = Geometry(prompter, image.size)
+        self._masks: dict[tuple[Box, ...] | None, Tensor] = {}
         self._clean = prompter.family.to_views(inputs, prompter.processor.image_processor)
-        generator = torch.Generator().manual_seed(seed_from(hashlib.sha256(image.tobytes()).hexdigest(), seed))
-        signal, noise = diffusion_weights(step)
-        self._noised = signal * self._clean + noise * torch.randn(self._clean.shape, generator=generator)
+        generator = torch.Generator().manual_seed(seed_from(pixel_digest(image), seed))
+        self._noise = torch.randn(self._clean.shape, generator=generator)
 
-    def __call__(self, boxes: Sequence[Box] | None = None) -> Inputs | None:
-        """Noise on these boxes, or on the whole image. None if the model sees nothing of the boxes."""
-        mask = self._geometry.mask(boxes)
-        if not mask.any():
-            return None
-        prompter, views = self._prompter, torch.where(mask, self._noised, self._clean)
-        pixels = prompter.family.from_views(views, self._inputs, prompter.processor.image_processor)
+    def mask(self, boxes: Sequence[Box] | None) -> Bool[Tensor, "view 1 h w"]:
+        """Where the noise for these boxes, or for the whole image, goes."""
+        key = None if boxes is None else tuple(boxes)
+        if key not in self._masks:
+            self._masks[key] = self._geometry.mask(key)
+        return self._masks[key]
+
+    def __call__(self, boxes: Sequence[Box] | None, step: int) -> Inputs:
+        if not self.mask(boxes).any():
+            raise InputError(f"the model sees nothing of {boxes}: they are empty, outside the image or cropped off")
+        signal, noise = diffusion_weights(step)
+        views = torch.where(self.mask(boxes), signal * self._clean + noise * self._noise, self._clean)
+        pixels = self._prompter.family.from_views(views, self._inputs, self._prompter.processor.image_processor)
         return Inputs({**self._inputs, "pixel_values": pixels})
 
 
@@ -67,8 +74,5 @@ def noised_inputs(
     The noise goes on the resized, normalised pixels and is not clipped, as in VCD. Padding stays clean.
     """
     photo = open_image(image)
-    noiser = Noiser(model.prompter, photo, model.prompter(prompt, photo), step=step, seed=seed)
-    noised = noiser(None if boxes is None else [Box(*map(float, box)) for box in boxes])
-    if noised is None:
-        raise InputError(f"the model sees nothing of the boxes {boxes}: they are empty, outside or cropped off")
-    return noised
+    noiser = Noiser(model.prompter, photo, model.prompter(prompt, photo), seed=seed)
+    return noiser(None if boxes is None else [Box(*map(float, box)) for box in boxes], step)

@@ -8,6 +8,7 @@ FAMILIES: dict[str, Family] = {
     "llava": Family("LLaVA-1.5", pad="do_pad"),
     "llava_next": AnyRes("LLaVA-NeXT"),
     "llava_onevision": AnyRes("LLaVA-OneVision", packing="vision_aspect_ratio"),
+    "qwen_vl": Family("Qwen-VL"),
     "qwen2_vl": Patched("Qwen2-VL"),
     "qwen2_5_vl": Patched("Qwen2.5-VL"),
     "qwen3_vl": Patched("Qwen3-VL"),

@@ -1,0 +1,43 @@
+"""The `ictlens` command. Each subcommand parses its arguments, calls the library and prints."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from ictlens.cli import evaluating, files, fitting, workflows
+from ictlens.errors import InputError
+from ictlens.version import __version__
+
+app = typer.Typer(
+    help=f"ictlens {__version__}: fit ICT steering on a vision-language model, and score it honestly.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for _name, _command in {
+    "demo": workflows.demo,
+    "questions": files.questions,
+    "fit": fitting.fit,
+    "eval": evaluating.evaluate,
+    "score": files.score,
+    "sweep": evaluating.sweep,
+    "data": workflows.data,
+    "reproduce": workflows.reproduce,
+}.items():
+    app.command(_name)(_command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Bad input, or a file that cannot be written, ends in one line and status 2."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app(arguments, prog_name="ictlens")
+    except (InputError, OSError) as error:
+        print(f"ictlens: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,163 @@
+"""`ictlens eval` and `ictlens sweep`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from ictlens.cli.options import (
+    Device,
+    Dtype,
+    Images,
+    Limit,
+    Model,
+    Pad,
+    Protocol,
+    Seed,
+    Tiling,
+    Transfer,
+    Words,
+    load_model,
+    numbers,
+)
+from ictlens.errors import InputError
+
+if TYPE_CHECKING:
+    from ictlens.ict import ICT
+
+Questions = Annotated[list[Path] | None, Option(help="A question file (JSON Lines, JSON or CSV). May be repeated.")]
+Out = Annotated[Path, Option(help="The folder for answers and results.json. The same command resumes from it.")]
+Prompt = Annotated[str | None, Option(help="yes-no, llava, vcd, ict-release or none. Default: the steering's.")]
+
+
+def _steering(path: Path, tiling: bool | None, pad: bool | None) -> "ICT":
+    from ictlens.ict import ICT
+
+    ict = ICT.load(path)
+    for name, wanted in {"tiling": tiling, "pad": pad}.items():
+        if wanted is not None and ict.origin.preprocessing.get(name, wanted) != wanted:
+            raise InputError(f"{path}: was fitted with {name}={not wanted}, which eval follows; leave that option out")
+    return ict
+
+
+def _from_files(questions: list[Path] | None, images: Path | None) -> list[Any]:
+    from ictlens.benchmarks.any_file import load_questions
+
+    if questions and not images:
+        raise InputError("--questions needs --images")
+    return [load_questions(path, images) for path in questions or [] if images]
+
+
+def evaluate(
+    model: Model,
+    out: Out,
+    questions: Questions = None,
+    images: Images = None,
+    pope: Annotated[str | None, Option(help="POPE's hub copy, such as lmms-lab/POPE.")] = None,
+    mme: Annotated[str | None, Option(help="MME's folder, or its hub copy, such as lmms-lab/MME.")] = None,
+    mme_categories: Annotated[str, Option(help="all, paper, perception, cognition, or names with commas.")] = "all",
+    mmmu: Annotated[list[str] | None, Option(help="A subject of MMMU, from its hub copy. May be repeated.")] = None,
+    chair: Annotated[Path | None, Option(help="A COCO instances file: caption its photos and score CHAIR.")] = None,
+    captions: Annotated[Path | None, Option(help="A COCO captions file, whose objects also count as true.")] = None,
+    words: Words = None,
+    steering: Annotated[Path | None, Option(help="A file that `ictlens fit` wrote.")] = None,
+    method: Annotated[
+        list[str] | None,
+        Option(
+            help="plain, ict, ict-image, ict-object, yes-bias, random-shift (the default with --steering), "
+            "sampled, vcd, opera, or joined as in ict+vcd. May be repeated. ICT always comes with its controls."
+        ),
+    ] = None,
+    alpha: Annotated[float | None, Option(help="In place of the tuned image-level strength.")] = None,
+    beta: Annotated[float | None, Option(help="The object-level strength. It follows a given --alpha.")] = None,
+    top_k: Annotated[int | None, Option(help="In place of the tuned number of heads.")] = None,
+    prompt: Prompt = None,
+    protocol: Protocol = "disjoint",
+    transfer: Transfer = False,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="In place of each benchmark's own limit.")] = None,
+    limit: Limit = None,
+    tiling: Tiling = None,
+    pad: Pad = None,
+    dtype: Dtype = None,
+    device: Device = None,
+    seed: Seed = 0,
+) -> None:
+    """Score methods on benchmarks, with paired intervals."""
+    import ictlens
+
+    items = _from_files(questions, images)
+    items += [ictlens.load_pope(pope)] if pope else []
+    items += [ictlens.load_mme(mme, categories=mme_categories)] if mme else []
+    items += [ictlens.load_mmmu(subject) for subject in mmmu or []]
+    if chair:
+        if not images:
+            raise InputError("--chair needs --images")
+        items.append(ictlens.load_chair(chair, images, captions=captions, words=words))
+    if not items:
+        raise InputError("give at least one of --questions, --pope, --mme, --mmmu and --chair")
+    if not steering and (alpha, beta, top_k) != (None, None, None):
+        raise InputError("--alpha, --beta and --top-k need --steering")
+    from ictlens.evaluation.methods import check_name
+
+    names = [name for given in method or [] for name in given.split(",")]
+    for name in names:
+        check_name(name, has_steering=steering is not None)
+    ict = _steering(steering, tiling, pad).at(alpha, beta, top_k) if steering else None
+    options: dict[str, Any] = {
+        "prompt": prompt,
+        "protocol": protocol,
+        "transfer": transfer,
+        "limit": limit,
+        "seed": seed,
+    }
+    hooked = load_model(model, dtype, device, tiling, pad)
+    print(
+        ictlens.evaluate(hooked, items, methods=names, steering=ict, out=out, max_new_tokens=max_new_tokens, **options)
+    )
+    print(f"Wrote {out / 'results.json'}.")
+
+
+def sweep(
+    model: Model,
+    steering: Annotated[Path, Option(help="A file that `ictlens fit` wrote.")],
+    out: Out,
+    questions: Questions = None,
+    images: Images = None,
+    alpha: Annotated[list[str] | None, Option(help="Numbers, with commas. Default: scaled to the model.")] = None,
+    beta: Annotated[list[str] | None, Option(help="Each is tried with each alpha. Default: equal to alpha.")] = None,
+    top_k: Annotated[list[str] | None, Option(help="Numbers of heads. Default: 1/32 to 1/4 of them.")] = None,
+    prompt: Prompt = None,
+    protocol: Protocol = "disjoint",
+    transfer: Transfer = False,
+    limit: Limit = None,
+    dtype: Dtype = None,
+    device: Device = None,
+) -> None:
+    """Score every alpha x beta x K in about one pass, and draw the curves."""
+    import ictlens
+    from ictlens.page import Page
+
+    items = _from_files(questions, images)
+    options: dict[str, Any] = {
+        "alphas": numbers(alpha, float, "--alpha"),
+        "betas": numbers(beta, float, "--beta"),
+        "top_ks": numbers(top_k, int, "--top-k"),
+        "prompt": prompt,
+        "protocol": protocol,
+    }
+    ict = ictlens.ICT.load(steering)
+    results = ictlens.sweep(
+        load_model(model, dtype, device, None, None),
+        items,
+        ict,
+        out=out,
+        transfer=transfer,
+        limit=limit,
+        **options,
+    )
+    page = Page("Sweep")
+    for benchmark in dict.fromkeys(row["benchmark"] for row in results.rows):
+        page.figure(ictlens.viz.sweep_curves(results, benchmark=benchmark))
+    page.results(results)
+    page.save(out / "sweep.html")
+    print(f"{results}\nWrote {out / 'results.json'} and {out / 'sweep.html'}.")

@@ -1,0 +1,41 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+from typer import Option
+
+from ictlens.errors import InputError
+
+if TYPE_CHECKING:
+    from ictlens.models.hooked import HookedLVLM
+
+T = TypeVar("T")
+
+Model = Annotated[str, Option(help="A hub id or a folder.")]
+Dtype = Annotated[str | None, Option(help="Default: the checkpoint's on a GPU, float32 on a CPU.")]
+Device = Annotated[str | None, Option(help="cpu, cuda:1, ...; auto spreads the model over GPUs and RAM.")]
+Tiling = Annotated[bool | None, Option(help="--no-tiling gives one view per image. Default: as the checkpoint says.")]
+Pad = Annotated[bool | None, Option("--pad/--crop", help="How LLaVA-1.5 makes an image square.")]
+Images = Annotated[Path | None, Option(help="The folder of the images that question files name.")]
+Seed = Annotated[int, Option(help="Decides everything that is random.")]
+Limit = Annotated[int | None, Option(min=1, help="Use only so many photos (per benchmark).")]
+Protocol = Annotated[str, Option(help="disjoint leaves out the steering's own photos; paper keeps them.")]
+Transfer = Annotated[bool, Option("--transfer", help="Allow steering from another model of the same shape.")]
+Words = Annotated[Path | None, Option(help="CHAIR's word list, in place of ictlens's own.")]
+
+
+def load_model(name: str, dtype: str | None, device: str | None, tiling: bool | None, pad: bool | None) -> "HookedLVLM":
+    from ictlens.models.hooked import HookedLVLM
+
+    device, device_map = (None, "auto") if device == "auto" else (device, None)
+    return HookedLVLM.from_pretrained(name, dtype=dtype, device=device, device_map=device_map, tiling=tiling, pad=pad)
+
+
+def numbers(values: list[str] | None, kind: Callable[[str], T], option: str) -> list[T]:
+    """The numbers of an option that may be repeated, or given as a list with commas."""
+    try:
+        return [kind(part) for value in values or [] for part in value.split(",")]
+    except ValueError as error:
+        raise InputError(f"{option}: {error}") from error

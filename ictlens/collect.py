@@ -1,0 +1,118 @@
+"""Trusted and untrusted activations, a photo at a time."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ictlens.benchmarks.pope import ask_about
+from ictlens.images import Box, ImageId
+from ictlens.models.prefix import PrefixPath, Suffix
+from ictlens.pairs.scene import Scene
+from ictlens.progress import track
+from ictlens.recipe import Recipe
+from ictlens.samples import Photo
+from ictlens.store import remember
+
+WHAT_IS_IT = "What is it in the image?"
+
+_SLICE = 32
+_CLEAN, _WHOLE = "clean", "whole"
+_Reading = tuple[str | tuple[Box, ...], Suffix]
+"""A way to show the photo (clean, all corrupted, or these boxes corrupted), and the text to read at."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A photo to fit on."""
+
+    photo: Photo
+    id: ImageId
+    absent: tuple[str, ...] = ()
+    """Objects that it lacks, for a recipe that asks about those too."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """One level's activations."""
+
+    trusted: Float[Tensor, "pair layer head d_head"]
+    untrusted: Float[Tensor, "pair layer head d_head"]
+    images: list[ImageId]
+
+
+def collect(
+    path: PrefixPath,
+    subjects: Sequence[Subject],
+    *,
+    recipe: Recipe,
+    seed: int,
+    checkpoint: Path | None = None,
+    progress: bool = False,
+) -> dict[str, Pairs]:
+    """The pairs of both levels. An object that has no box in the model's view gives no object-level pair."""
+    rows = []
+    for subject in track(subjects, "Collecting", show=progress):
+        key = [
+            path.signature,
+            asdict(recipe),
+            seed,
+            subject.id.digest,
+            list(subject.photo.objects.items()),
+            subject.absent,
+        ]
+        work = partial(path.within_memory, partial(_collect_one, path, subject, recipe, seed))
+        rows.append(remember(checkpoint, key, work, dump=safetensors.torch.save, load=safetensors.torch.load))
+    levels = {}
+    for level in ("image", "object"):
+        images = [subject.id for subject, row in zip(subjects, rows, strict=True) for _ in row[f"{level}.trusted"]]
+        trusted, untrusted = (
+            torch.cat([row.pop(f"{level}.{side}") for row in rows]) for side in ("trusted", "untrusted")
+        )
+        levels[level] = Pairs(trusted, untrusted, images)
+    return levels
+
+
+def _plan(scene: Scene, subject: Subject, recipe: Recipe) -> dict[str, list[tuple[_Reading, _Reading]]]:
+    suffix = scene.path.suffix
+    image: list[tuple[_Reading, _Reading]] = []
+    objects: list[tuple[_Reading, _Reading]] = []
+    for name, boxes in list(subject.photo.objects.items())[: recipe.objects_per_photo]:
+        text = suffix(WHAT_IS_IT, name) if recipe.text == "object" else suffix(ask_about(name), "yes")
+        image.append(((_CLEAN, text), (_WHOLE, text)))
+        if scene.shows(boxes):
+            objects.append(((_CLEAN, text), (boxes, text)))
+    for name in subject.absent:  # as in the authors' code, where half the image-level pairs differ in the answer
+        no, yes = suffix(ask_about(name), "no"), suffix(ask_about(name), "yes")
+        image.append(((_CLEAN, no), (_CLEAN, yes)))
+        objects.append(((_CLEAN, no), (_WHOLE, no)))
+    return {"image": image, "object": objects}
+
+
+def _collect_one(path: PrefixPath, subject: Subject, recipe: Recipe, seed: int) -> dict[str, Tensor]:
+    scene = Scene(path, subject.photo.image, seed=seed)
+    plan = _plan(scene, subject, recipe)
+    wanted: defaultdict[str | tuple[Box, ...], list[Suffix]] = defaultdict(list)
+    for view, text in dict.fromkeys(reading for pairs in plan.values() for pair in pairs for reading in pair):
+        wanted[view].append(text)
+
+    values: dict[_Reading, Tensor] = {}
+    for view, texts in wanted.items():
+        boxes = None if isinstance(view, str) else view
+        prefix = scene.clean if view == _CLEAN else scene.corrupted(boxes, recipe.corruption, recipe.noise_step)
+        read = prefix.read(texts, recipe.site)
+        if recipe.site == "attn_out":
+            read = read.unflatten(-1, (-1, math.gcd(read.shape[-1], _SLICE)))
+        values |= {(view, text): row for text, row in zip(texts, read, strict=True)}
+    return {
+        f"{level}.{side}": torch.stack([values[pair[index]] for pair in pairs]) if pairs else read[:0].clone()
+        for level, pairs in plan.items()
+        for index, side in enumerate(("trusted", "untrusted"))
+    }

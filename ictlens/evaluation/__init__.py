@@ -1,0 +1,1 @@
+"""One resumable runner for every method and benchmark."""

@@ -1,0 +1,53 @@
+"""Rows of results, with intervals from a paired bootstrap over images."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ictlens.benchmarks.base import Answer, Item
+
+BASELINES = {"plain": "vs_plain", "yes-bias": "vs_yes_bias"}
+
+
+def score(
+    items: Sequence[Item], images: Sequence[str], answers: Mapping[str, Sequence[Sequence[Answer]]]
+) -> dict[str, dict[str, Any]]:
+    """A row for each method, from one list of answers per sampling seed.
+
+    Each headline metric M gets its 95% interval as M_low and M_high, and its difference from each baseline
+    that is present as M_vs_plain or M_vs_yes_bias, also with _low and _high.
+    """
+    kind = items[0].scorer
+    rows: dict[str, dict[str, Any]] = {}
+    draws: dict[str, dict[str, np.ndarray]] = {}
+    for method, repeats in answers.items():
+        scorers = [kind(items, replies) for replies in repeats]
+        each = [scorer.row() for scorer in scorers]
+        rows[method] = row = {**each[0], "images": len(set(images))}
+        if len(each) > 1:
+            row |= {name: float(np.mean([one[name] for one in each])) for name in each[0] if name != "n"}
+            row |= {
+                f"{name}_std": float(np.std([one[name] for one in each], ddof=1))
+                for name in kind.headline
+                if name in row
+            }
+            row["seeds"] = len(each)
+        # One image resamples only to itself, which would pass for certainty.
+        resampled = [scorer.bootstrap(images) for scorer in scorers] if kind.headline and row["images"] > 1 else []
+        names = [name for name in kind.headline if resampled and name in row]
+        draws[method] = {name: np.mean([one[name] for one in resampled], axis=0) for name in names}
+
+    for method, row in rows.items():
+        for name, values in draws[method].items():
+            row |= _interval(name, values)
+            for baseline, suffix in BASELINES.items():
+                if baseline != method and name in draws.get(baseline, {}):
+                    row[f"{name}_{suffix}"] = row[name] - rows[baseline][name]
+                    row |= _interval(f"{name}_{suffix}", values - draws[baseline][name])
+    return rows
+
+
+def _interval(name: str, values: np.ndarray) -> dict[str, float]:
+    low, high = np.nanquantile(values, [0.025, 0.975]).tolist()
+    return {f"{name}_low": low, f"{name}_high": high}

@@ -1,0 +1,219 @@
+"""`evaluate`: every method on every benchmark, a photo at a time."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from ictlens.benchmarks.base import Item, Task, by_benchmark
+from ictlens.benchmarks.yesno import check_prompt
+from ictlens.decoding.base import Decoder
+from ictlens.errors import InputError
+from ictlens.evaluation.folder import AnswerFile, Folder, file_name
+from ictlens.evaluation.intervals import score
+from ictlens.evaluation.methods import Method, resolve
+from ictlens.evaluation.side_by_side import write_side_by_side
+from ictlens.ict import ICT
+from ictlens.images import ImageId
+from ictlens.models.hooked import HookedLVLM
+from ictlens.models.prefix import PrefixPath
+from ictlens.pairs.scene import Scene
+from ictlens.progress import track
+from ictlens.results import Results
+from ictlens.samples import identify, located
+from ictlens.store import digest
+
+
+@dataclass(frozen=True, eq=False)
+class _Job:
+    """One method, with one of its decoders, on one benchmark."""
+
+    benchmark: str
+    method: Method
+    decoder: Decoder
+    task: Task
+    file: AnswerFile
+
+
+def evaluate(
+    model: HookedLVLM,
+    questions: Iterable[Any],
+    *,
+    methods: Sequence[str | ICT | Method] | None = None,
+    steering: ICT | None = None,
+    out: str | os.PathLike[str] | None = None,
+    prompt: str | None = None,
+    protocol: Literal["disjoint", "paper"] = "disjoint",
+    transfer: bool = False,
+    max_new_tokens: int | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Results:
+    """Score methods on the same questions, with paired intervals.
+
+    Args:
+        model: The model, with no hooks on it.
+        questions: What `load_pope` or another loader returned, or a list of such lists.
+        methods: Names (`plain`, `ict`, `ict-image`, `ict-object`, `yes-bias`, `random-shift`, `sampled`,
+            `vcd`, `opera`, or joined as in `ict+vcd`), an `ICT`, or `Method`s of your own. Plain decoding,
+            the yes-bias and a random shift are always added beside ICT. By default, the first six.
+        steering: The fit that named methods use. Its prompt and preprocessing apply to all methods.
+        out: A folder for answers and results.json. The same call resumes from it.
+        prompt: The name of the instruction after a yes/no question, in place of the steering's or `yes-no`.
+        protocol: `disjoint` leaves out the photos that the steering was fitted or tuned on; `paper` keeps them.
+        transfer: Allow steering that was fitted on another model of the same shape.
+        max_new_tokens: In place of each benchmark's own limit.
+        limit: Use only each benchmark's first so many photos.
+        seed: Decides sampling, VCD's noise and the random shift.
+        progress: Show a progress bar.
+    """
+    chosen, steering = resolve(methods, steering, transfer=transfer, seed=seed)
+    prompt = prompt or (steering.origin.prompt if steering else "yes-no")
+    check_prompt(prompt)
+    if protocol not in ("disjoint", "paper"):
+        raise InputError(f"unknown protocol {protocol!r}; choose 'disjoint' or 'paper'")
+    if any(number is not None and number < 1 for number in (max_new_tokens, limit)):
+        raise InputError("max_new_tokens and limit must be at least 1")
+    if steering and not transfer:
+        steering.model.require(model.id)
+    path = model.shared_prefix(steering.origin.preprocessing if steering else None)
+    for method in chosen:
+        path.canonical(method.shift)
+
+    benchmarks, ids, notes = _select(by_benchmark(questions), steering, protocol == "disjoint", limit)
+    for item in (item for items in benchmarks.values() for item in items):
+        with located(item.source):
+            path.suffix(item.prompt(prompt))
+    if steering:
+        notes.append(f"Steering: {steering.setting}; prompt {prompt!r}.")
+
+    folder = Folder(None if out is None else Path(out))
+    fit = steering and digest(steering.shift(1, 1, 1).digest, asdict(steering.setting), steering.tuning.yes_bias)[:16]
+    with folder.held(
+        {"model": model.cfg.model_name, **path.signature, "prompt": prompt, "seed": seed, "steering": fit}
+    ):
+        jobs = {name: _jobs(folder, items, ids, chosen, max_new_tokens) for name, items in benchmarks.items()}
+        folder.begin()
+        waiting: defaultdict[ImageId, list[Item]] = defaultdict(list)
+        for name, items in benchmarks.items():
+            for item in items:
+                if any(item.id not in job.file.answers for job in jobs[name]):
+                    waiting[ids[item.image]].append(item)
+        for image in track(waiting, "Answering", show=progress):
+            path.within_memory(partial(_answer, path, waiting[image], jobs, prompt, seed))
+        return _report(folder, benchmarks, ids, jobs, notes)
+
+
+def _select(
+    benchmarks: Mapping[str, list[Item]], steering: ICT | None, disjoint: bool, limit: int | None
+) -> tuple[dict[str, list[Item]], dict[Path, ImageId], list[str]]:
+    """The items to ask, their checked images, and notes on what was left out."""
+    used = (*steering.origin.fit_images, *steering.origin.tuning_images) if steering else ()
+    seen = {key for image in used for key in image.keys}
+    ids: dict[Path, ImageId] = {}
+    selected, notes = {}, []
+    for name, items in benchmarks.items():
+        kept, overlap = set[Path](), set[Path]()
+        for item in items:
+            if item.image not in ids and len(kept) != limit:
+                ids |= identify([item])
+            if len(kept) == limit:
+                break
+            if ids[item.image].keys & seen:
+                overlap.add(item.image)
+            if not (disjoint and item.image in overlap):
+                kept.add(item.image)
+        if not kept:
+            raise InputError(
+                f"{name}: the steering was fitted or tuned on all {len(overlap)} of its photos, so none is left to "
+                f"test on; fit on other photos, or pass protocol='paper' (--protocol paper)"
+            )
+        if overlap:
+            fate = "left out" if disjoint else "kept, which flatters the result"
+            notes.append(f"{name}: {len(overlap)} photos that the steering was fitted or tuned on were {fate}.")
+        selected[name] = [item for item in items if item.image in kept]
+    return selected, ids, notes
+
+
+def _jobs(
+    folder: Folder,
+    items: list[Item],
+    ids: Mapping[Path, ImageId],
+    methods: list[Method],
+    max_new_tokens: int | None,
+) -> list[_Job]:
+    benchmark, task = items[0].benchmark, items[0].task
+    task = replace(task, max_new_tokens=max_new_tokens or task.max_new_tokens)
+    folder.ask(benchmark, [{**item.row(item.image.name), "sha256": ids[item.image].digest} for item in items])
+    jobs = []
+    for method in methods:
+        for repeat, decoder in enumerate(method.decoders if task.yes_no or method.yes_bias is None else ()):
+            settings = {
+                "method": method.name,
+                "decoding": repr(decoder),
+                **asdict(task),
+                "steering": method.shift and method.shift.digest,
+                **method.details,
+            }
+            file = folder.answer_file(benchmark, method.name + f"#{repeat}" * (len(method.decoders) > 1), settings)
+            jobs.append(_Job(benchmark, method, decoder, task, file))
+    return jobs
+
+
+def _answer(path: PrefixPath, items: list[Item], jobs: Mapping[str, list[_Job]], instruction: str, seed: int) -> None:
+    """Everything about one photo. Methods that decode alike share passes, and a repeated prompt is run once.
+
+    Answers that are already there are computed again but not rewritten, so that a resumed run makes
+    the very passes that an unbroken one does.
+    """
+    scene = Scene(path, items[0].image, seed=seed)
+    together: defaultdict[tuple[Decoder, Task], defaultdict[_Job, list[Item]]] = defaultdict(lambda: defaultdict(list))
+    for item in items:
+        for job in jobs[item.benchmark]:
+            together[job.decoder, job.task][job].append(item)
+    for (decoder, task), asked in together.items():
+        if all(item.id in job.file.answers for job, its in asked.items() for item in its):
+            continue
+        prompts = _numbered(item.prompt(instruction) for its in asked.values() for item in its)
+        shifts = _numbered(job.method.shift for job in asked)
+        with located(items[0].source):
+            replies = decoder(scene, list(prompts), list(shifts), task)
+        for job, its in asked.items():
+            new = [(item.id, item.prompt(instruction)) for item in its if item.id not in job.file.answers]
+            job.file.add(
+                [(key, text, job.method.finish(replies[shifts[job.method.shift], prompts[text]])) for key, text in new]
+            )
+
+
+def _numbered(values: Iterable[Any]) -> dict[Any, int]:
+    return {value: number for number, value in enumerate(dict.fromkeys(values))}
+
+
+def _report(
+    folder: Folder,
+    benchmarks: Mapping[str, list[Item]],
+    ids: Mapping[Path, ImageId],
+    jobs: Mapping[str, list[_Job]],
+    notes: list[str],
+) -> Results:
+    rows, texts = [], {}
+    for name, items in benchmarks.items():
+        answers, details = defaultdict(list), {job.method.name: job.method.details for job in jobs[name]}
+        for job in jobs[name]:
+            answers[job.method.name].append([job.file.answers[item.id] for item in items])
+        scored = score(items, [ids[item.image].digest for item in items], answers)
+        rows += [{"benchmark": name, "method": method, **row, **details[method]} for method, row in scored.items()]
+        replies = {
+            method: {item.id: answer.text for item, answer in zip(items, repeats[0], strict=True)}
+            for method, repeats in answers.items()
+        }
+        texts |= {(name, method): each for method, each in replies.items()}
+        if folder.path and not items[0].scorer.headline:
+            write_side_by_side(page := folder.path / f"{file_name(name)}.html", items, replies)
+            notes.append(f"{name}: the replies stand side by side in {page}.")
+    folder.write_results(rows)
+    return Results(rows, notes, texts)

@@ -1,0 +1,229 @@
+"""ICT (Chen et al., arXiv 2411.15268) as one object: fit it, look at it, steer with it, store it."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from ictlens import steering_file
+from ictlens.benchmarks.yesno import check_prompt
+from ictlens.errors import InputError
+from ictlens.heads import ModelId
+from ictlens.interventions import FwdHooks, Positions, Shift, check_positions
+from ictlens.recipe import RECIPES, Recipe
+from ictlens.steering import Level, Origin, Setting, Tuning
+
+if TYPE_CHECKING:
+    from ictlens.models.hooked import HookedLVLM
+    from ictlens.pairs.boxes import Detector
+
+Grid = Literal["scaled", "paper"] | Iterable[tuple[float, int]]
+
+_HEAD_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4)  # the paper's K, of LLaVA's 1,024 heads
+_STRENGTHS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
+_PAPER_GRID = [(alpha, top_k) for alpha in (8, 16, 24, 32) for top_k in (32, 64, 128, 256)]
+
+
+@dataclass(frozen=True, eq=False)
+class ICT:
+    """Fitted steering: which heads tell a clean image from a corrupted one, and their mean shifts."""
+
+    image: Level
+    """The whole image corrupted."""
+    object: Level
+    """One object's boxes corrupted."""
+    setting: Setting
+    """What `hooks()` uses unless told otherwise."""
+    model: ModelId
+    origin: Origin
+    tuning: Tuning = field(default_factory=Tuning)
+
+    @classmethod
+    def fit(
+        cls,
+        model: "HookedLVLM",
+        photos: Any,
+        *,
+        detector: "str | Detector | None" = None,
+        recipe: str | Recipe = "paper",
+        grid: Grid = "scaled",
+        positions: Positions = "last",
+        holdout: float = 0.25,
+        prompt: str = "yes-no",
+        estimator: Any = None,
+        seed: int = 0,
+        checkpoint: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+    ) -> "ICT":
+        """Find the heads and their shifts on most photos, then tune alpha = beta and K on the rest.
+
+        Args:
+            model: The model to steer.
+            photos: What `load_coco` or `load_pope` returned, or a folder of images.
+            detector: Finds the boxes: a hub id, a folder or a `Detector`. Photos that bring no boxes of
+                their own get Grounding DINO.
+            recipe: `paper`, `released` (what the authors' code does), or a `Recipe`.
+            grid: The (alpha, K) pairs to try, besides no steering. `scaled` fits them to this model's
+                activations and number of heads; `paper` is the paper's sixteen.
+            positions: Where to steer: the `last` prompt token and every generated one, or `all`.
+            holdout: The share of photos that is held back for tuning.
+            prompt: The name of the instruction that follows a yes/no question.
+            estimator: A scikit-learn classifier to use as the probe.
+            seed: Decides noise, folds, the held-back photos and the tuning questions.
+            checkpoint: A folder that keeps each photo's work, so that an interrupted fit resumes.
+            progress: Show progress bars.
+        """
+        # Imported here so that loading a saved fit does not wait for transformers.
+        from ictlens.collect import collect
+        from ictlens.fitting import fit_level, split
+        from ictlens.tuning import tune
+
+        if isinstance(recipe, str) and recipe not in RECIPES:
+            raise InputError(f"unknown recipe {recipe!r}; choose from {', '.join(RECIPES)}")
+        recipe = RECIPES[recipe] if isinstance(recipe, str) else recipe
+        grid = _checked(grid, model.cfg.n_layers * model.cfg.n_heads if recipe.site == "z" else None)
+        check_prompt(prompt)
+        check_positions(positions)
+        path, folder = model.shared_prefix(), None if checkpoint is None else Path(checkpoint)
+        data = split(photos, detector=detector, recipe=recipe, holdout=holdout, seed=seed, progress=progress)
+
+        pairs = collect(path, data.subjects, recipe=recipe, seed=seed, checkpoint=folder, progress=progress)
+        image, object_ = (
+            fit_level(pairs.pop(name), recipe=recipe, seed=seed, estimator=estimator) for name in [*pairs]
+        )
+        unseen = image.n_pairs - object_.n_pairs - data.skipped["objects with no box"]
+        origin = Origin(
+            recipe,
+            prompt,
+            model.prompter.preprocessing,
+            seed,
+            data.boxes,
+            fit_images=tuple(subject.id for subject in data.subjects),
+            tuning_images=tuple(data.ids[photo.image] for photo in data.held_back),
+            skipped=dict(data.skipped + type(data.skipped)({"objects outside the model's view": unseen})),
+        )
+        off = Setting(0.0, 0.0, max(1, round(_HEAD_SHARES[0] * image.accuracy.numel())), positions)
+        ict = cls(image, object_, off, model.id, origin)
+
+        candidates = {setting: replace(ict, setting=setting).shift() for setting in [off, *ict.grid(grid)]}
+        questions = data.tuning_questions(recipe.objects_per_photo, seed)
+        setting, tuning = tune(
+            path, questions, data.ids, candidates, prompt=prompt, checkpoint=folder, progress=progress
+        )
+        return replace(ict, setting=setting, tuning=tuning)
+
+    def unit_alpha(self, top_k: int) -> float:
+        """The alpha = beta at which the shift is as long as the outputs of the heads that it moves."""
+        vectors = self.shift(1, 1, top_k).vectors
+        length = float(vectors.norm())
+        return float(self.image.norm[vectors.any(-1)].norm()) / length if length else 0.0
+
+    def grid(self, grid: Grid = "scaled") -> list[Setting]:
+        """The settings that a grid stands for on this model, the gentlest first."""
+        total = self.image.accuracy.numel()
+        if grid == "scaled":
+            units = {
+                top_k: self.unit_alpha(top_k) for top_k in (max(1, round(share * total)) for share in _HEAD_SHARES)
+            }
+            grid = [
+                (float(f"{strength * unit:.2g}"), top_k) for strength in _STRENGTHS for top_k, unit in units.items()
+            ]
+        elif grid == "paper":
+            grid = [(alpha, min(top_k, total)) for alpha, top_k in _PAPER_GRID]
+        assert not isinstance(grid, str)
+        settings = dict.fromkeys(Setting(float(a), float(a), top_k, self.setting.positions) for a, top_k in grid)
+        return sorted(settings, key=lambda each: float(self.shift(each.alpha, each.beta, each.top_k).vectors.norm()))
+
+    def at(
+        self,
+        alpha: float | None = None,
+        beta: float | None = None,
+        top_k: int | None = None,
+        *,
+        positions: Positions | None = None,
+    ) -> "ICT":
+        """The same fit at another setting. What is left out stays, except that beta follows a given alpha."""
+        beta = alpha if beta is None else beta
+        given = {"alpha": alpha, "beta": beta, "top_k": top_k, "positions": positions}
+        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        return replace(self, setting=replace(self.setting, **changes))
+
+    def shift(
+        self,
+        alpha: float | None = None,
+        beta: float | None = None,
+        top_k: int | None = None,
+        *,
+        positions: Positions | None = None,
+        transfer: bool = False,
+    ) -> Shift:
+        """alpha x the image-level shift plus beta x the object-level one, each on its own `top_k` heads.
+
+        Arguments are as for `at`. Only the model that it was fitted on accepts the result; with `transfer`,
+        any of the same shape does.
+        """
+        setting = self.at(alpha, beta, top_k, positions=positions).setting
+        image, object_ = (
+            Shift(level.shift, setting.positions, None if transfer else self.model, self.origin.recipe.site).keep(
+                level.top_heads(setting.top_k)
+            )
+            for level in (self.image, self.object)
+        )
+        return setting.alpha * image + setting.beta * object_
+
+    def hooks(
+        self,
+        alpha: float | None = None,
+        beta: float | None = None,
+        top_k: int | None = None,
+        *,
+        positions: Positions | None = None,
+        transfer: bool = False,
+    ) -> FwdHooks:
+        """`fwd_hooks` that add `shift(...)`; with no arguments, at the tuned setting."""
+        return self.shift(alpha, beta, top_k, positions=positions, transfer=transfer).hooks()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file. An existing one is replaced only once the new one is whole."""
+        steering_file.write(Path(path), vars(self))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "ICT":
+        """Read what `save` wrote. It needs no model."""
+        return cls(**steering_file.read(Path(path)))
+
+    def __repr__(self) -> str:
+        origin, tuning = self.origin, self.tuning
+        lines = [f"ICT for {self.model}, fitted on {len(origin.fit_images)} photos, boxes from {origin.boxes}"]
+        for name, level in (("image", self.image), ("object", self.object)):
+            best = ", ".join(
+                f"{head} {level.accuracy[head]:.0%}" for head in level.top_heads(min(3, level.norm.numel()))
+            )
+            lines.append(f"{name} level: {level.n_pairs} pairs; best heads {best}")
+        lines.append(f"setting: {self.setting}")
+        if tuning.trials:
+            best_accuracy = max(trial["accuracy"] for trial in tuning.trials)
+            lines.append(
+                f"tuning: {tuning.n_questions} {tuning.sampling} questions on {len(origin.tuning_images)} held-back "
+                f"photos; {tuning.trials[0]['accuracy']:.1%} right unsteered, {best_accuracy:.1%} at best; "
+                f"yes-bias {tuning.yes_bias:+.2f}"
+            )
+        else:
+            lines.append("tuning: none, since no held-back photo had both a present and an absent object")
+        lines += [f"skipped: {reason}: {count}" for reason, count in origin.skipped.items()]
+        return "\n  ".join(lines)
+
+
+def _checked(grid: Grid, n_heads: int | None) -> Grid:
+    if isinstance(grid, str):
+        if grid not in ("scaled", "paper"):
+            raise InputError(f"unknown grid {grid!r}; choose 'scaled', 'paper' or a list of (alpha, top_k)")
+        return grid
+    pairs = [(float(alpha), top_k) for alpha, top_k in grid]
+    for alpha, top_k in pairs:
+        if not (torch.tensor(alpha).isfinite() and 1 <= top_k <= (n_heads or top_k)):
+            raise InputError(f"the grid has alpha={alpha}, top_k={top_k}; top_k runs from 1 to {n_heads}")
+    return pairs

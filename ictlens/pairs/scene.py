@@ -1,0 +1,52 @@
+"""One photo on the shared-prefix path: clean, or corrupted in any of the ways that methods use."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from PIL import ImageFilter
+
+from ictlens.images import Box, open_image, painted
+from ictlens.models.prefix import Prefix, PrefixPath
+from ictlens.pairs.noise import Noiser
+
+Corruption = Literal["noise", "blur"]
+
+_BLUR_RADIUS = 5
+
+
+class Scene:
+    """A photo, encoded at most once for each way of showing it."""
+
+    def __init__(self, path: PrefixPath, image: Path, *, seed: int) -> None:
+        self.path, self.seed = path, seed
+        self.image = open_image(image)
+        self.inputs = path.prepare(self.image)
+        self._noised: dict[int, Prefix] = {}
+
+    @cached_property
+    def clean(self) -> Prefix:
+        return self.path.encode(self.inputs)
+
+    @cached_property
+    def noiser(self) -> Noiser:
+        return Noiser(self.path.prompter, self.image, self.inputs, seed=self.seed)
+
+    def noised(self, step: int) -> Prefix:
+        """The whole photo under noise."""
+        if step not in self._noised:
+            self._noised[step] = self.path.encode(self.noiser(None, step))
+        return self._noised[step]
+
+    def shows(self, boxes: Sequence[Box]) -> bool:
+        """Whether the model sees any of these boxes, which a centre crop may have cut off."""
+        return bool(boxes) and bool(self.noiser.mask(boxes).any())
+
+    def corrupted(self, boxes: Sequence[Box] | None, corruption: Corruption, step: int) -> Prefix:
+        """The photo with noise on it or on `boxes`; for `blur`, blurred or with `boxes` blacked out."""
+        if corruption == "noise":
+            return self.path.encode(self.noiser(boxes, step))
+        if boxes is None:
+            return self.path.encode(self.path.prepare(self.image.filter(ImageFilter.GaussianBlur(_BLUR_RADIUS))))
+        return self.path.encode(self.path.prepare(painted(self.image, boxes, "black")))

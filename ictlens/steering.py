@@ -1,0 +1,78 @@
+"""The values that a fit produces."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor
+
+from ictlens.analysis.probes import ProbeScores
+from ictlens.images import ImageId
+from ictlens.interventions import Positions
+from ictlens.recipe import Recipe
+
+LEVELS = ("image", "object")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Level(ProbeScores):
+    """Probes and shifts for one kind of pair: the whole image corrupted, or one object."""
+
+    shift: Float[Tensor, "layer head d_head"]
+    """Mean of trusted minus untrusted (rescaled if the recipe says so)."""
+    norm: Float[Tensor, "layer head"]
+    """Root-mean-square length of each head's trusted output: the scale that a shift is judged against."""
+    trusted: Float[Tensor, "sample layer head d_head"]
+    """A few pairs' activations, in float16, for looking at a head without the model."""
+    untrusted: Float[Tensor, "sample layer head d_head"]
+    sample: tuple[str, ...]
+    """The image file of each of those pairs."""
+    n_pairs: int
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How hard to steer (the paper's Eq. 8)."""
+
+    alpha: float
+    """Multiplies the image-level shift."""
+    beta: float
+    """Multiplies the object-level shift."""
+    top_k: int
+    """Heads per level."""
+    positions: Positions = "last"
+
+    def __str__(self) -> str:
+        if self.alpha == self.beta == 0:
+            return "no steering"
+        where = "the last prompt token and on" if self.positions == "last" else "all positions"
+        return f"alpha={self.alpha:g}, beta={self.beta:g}, top_k={self.top_k}, at {where}"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a fit was made from."""
+
+    recipe: Recipe
+    prompt: str
+    """The name of the instruction that followed the tuning questions."""
+    preprocessing: dict[str, bool]
+    seed: int
+    boxes: str
+    """Where the boxes came from."""
+    fit_images: tuple[ImageId, ...] = field(repr=False)
+    tuning_images: tuple[ImageId, ...] = field(repr=False)
+    skipped: dict[str, int]
+    """How many photos or objects were passed over, by reason."""
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What was tried on the held-back photos."""
+
+    yes_bias: float = 0.0
+    """The number which, added to the yes/no margin, was most accurate: the control for steering."""
+    n_questions: int = 0
+    sampling: str = ""
+    trials: tuple[dict[str, Any], ...] = field(default=(), repr=False)
+    """A row per setting, with its accuracy and yes-ratio; the first is no steering."""

@@ -1,0 +1,88 @@
+"""Choosing alpha, K and the yes-bias on photos that were held back from the fit."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ictlens.benchmarks.base import Answer
+from ictlens.benchmarks.yesno import Question, YesNoScorer
+from ictlens.decoding.stepwise import Stepwise
+from ictlens.images import ImageId
+from ictlens.interventions import Shift
+from ictlens.models.prefix import PrefixPath
+from ictlens.pairs.scene import Scene
+from ictlens.progress import track
+from ictlens.steering import Setting, Tuning
+from ictlens.store import remember
+
+FIRST_TOKEN = replace(Question.task, max_new_tokens=1)
+
+
+def tune(
+    path: PrefixPath,
+    questions: Sequence[Question],
+    ids: Mapping[Path, ImageId],
+    candidates: Mapping[Setting, Shift],
+    *,
+    prompt: str,
+    checkpoint: Path | None = None,
+    progress: bool = False,
+) -> tuple[Setting, Tuning]:
+    """The most accurate candidate, judged by the first token of its answers. The earlier one wins a tie.
+
+    The first candidate must be no steering; its margins give the yes-bias.
+    """
+    settings, shifts = list(candidates), list(candidates.values())
+    if not questions:
+        return settings[0], Tuning()
+    by_image: defaultdict[Path, list[Question]] = defaultdict(list)
+    for question in questions:
+        by_image[question.image].append(question)
+
+    def ask(image: Path, prompts: list[str]) -> list[list[tuple[str, float | None]]]:
+        replies = Stepwise()(Scene(path, image, seed=0), prompts, shifts, FIRST_TOKEN)
+        return [
+            [(replies[which, index].text, replies[which, index].margin) for index in range(len(prompts))]
+            for which in range(len(shifts))
+        ]
+
+    answers: list[list[Answer]] = [[] for _ in shifts]
+    shared_key = [path.signature, [shift.digest for shift in shifts]]
+    for image in track(by_image, f"Tuning {len(shifts)} settings", show=progress):
+        prompts = [question.prompt(prompt) for question in by_image[image]]
+        work = partial(path.within_memory, partial(ask, image, prompts))
+        key = [shared_key, ids[image].digest, prompts]
+        replies = remember(checkpoint, key, work)
+        for kept, new in zip(answers, replies, strict=True):
+            kept += [Answer(*reply) for reply in new]
+
+    asked = [question for group in by_image.values() for question in group]
+    rows = [YesNoScorer(asked, replies).row() for replies in answers]
+    trials = tuple(
+        {
+            **asdict(setting),
+            **{name: row[name] for name in ("accuracy", "yes_ratio", "parsed", "auroc") if name in row},
+        }
+        for setting, row in zip(settings, rows, strict=True)
+    )
+    bias = best_bias([answer.margin or 0.0 for answer in answers[0]], [question.label for question in asked])
+    best = max(range(len(settings)), key=lambda index: rows[index]["accuracy"])
+    return settings[best], Tuning(bias, len(asked), asked[0].benchmark, trials)
+
+
+def best_bias(margins: Sequence[float], labels: Sequence[bool]) -> float:
+    """The number b for which "yes if margin + b > 0" is most often right; the smallest such in size.
+
+    >>> best_bias([-3.0, -2.0, -1.0, 1.0], [False, False, True, True])
+    1.5
+    """
+    values, truth = np.array(margins), np.array(labels, dtype=bool)
+    distinct = np.unique(values)
+    thresholds = np.concatenate([[0, distinct[0] - 1, distinct[-1] + 1], (distinct[1:] + distinct[:-1]) / 2])
+    thresholds = thresholds[np.abs(thresholds).argsort(kind="stable")]
+    below = [np.sort(values[side]).searchsorted(thresholds, "right") for side in (~truth, truth)]
+    return 0.0 - float(thresholds[(below[0] - below[1]).argmax()])
