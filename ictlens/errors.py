@@ -20,5 +20,5 @@ def loading(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (OSError, ValueError) as error:
+    except Exception as error:
         raise InputError(f"cannot load {name}: {first_line(error)}") from error

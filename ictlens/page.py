@@ -56,7 +56,8 @@ class Page:
             small.save(data, "JPEG", quality=85)
             source = f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}"
             self._parts.append(
-                f'<figure><img src="{source}" alt="{escape(caption)}"><figcaption>{escape(caption)}</figcaption></figure>'
+                f'<figure><img src="{source}" alt="{escape(caption)}">'
+                f"<figcaption>{escape(caption)}</figcaption></figure>"
             )
         self._parts.append("</div>")
 

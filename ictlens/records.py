@@ -105,11 +105,10 @@ def _csv_rows(text: str, path: str | os.PathLike[str]) -> list[tuple[int, dict[s
         for start, line in enumerate(lines[:_LINES_ABOVE_HEADER])
         for separator in ",;\t|"
     )
-    for start, separator, header in headers:
-        if len(header) > 1 and _ANCHORS & set(header):
-            break
-    else:
+    found = next((each for each in headers if len(each[2]) > 1 and _ANCHORS & set(each[2])), None)
+    if found is None:
         raise InputError(f"{path}: neither JSON nor a table with an 'image' or 'question_id' column")
+    start, separator, header = found
     named = [name for name in header if name]
     if len(set(named)) < len(named):
         raise InputError(f"{path}, row {start + 1}: two columns have the same name")

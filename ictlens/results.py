@@ -31,7 +31,7 @@ _COLUMNS = {
     "length": "words",
 }
 _NOT_FRACTIONS = ("score", "length")
-_BASELINES = {"vs_plain": "plain", "vs_yes_bias": "yes-bias"}
+BASELINES = {"vs_plain": "plain", "vs_yes_bias": "yes-bias"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,7 +77,7 @@ class Results:
             metric = _lead(row)
             claims = [
                 f"{_direction(row, f'{metric}_{suffix}')} {baseline}"
-                for suffix, baseline in _BASELINES.items()
+                for suffix, baseline in BASELINES.items()
                 if f"{metric}_{suffix}" in row
             ]
             if row["method"] == "ict" and claims:
@@ -127,7 +127,7 @@ def cell(row: Row, name: str, *, sign: str = "", interval: bool = False) -> str:
 def _table(benchmark: str, rows: list[Row]) -> Table:
     lead = _lead(rows[0])
     metrics = [name for name in _COLUMNS if any(name in row for row in rows)]
-    gaps = {f"{lead}_{suffix}": f"vs {baseline}" for suffix, baseline in _BASELINES.items()}
+    gaps = {f"{lead}_{suffix}": f"vs {baseline}" for suffix, baseline in BASELINES.items()}
     gaps = {name: title for name, title in gaps.items() if any(name in row for row in rows)}
     cells = [
         [

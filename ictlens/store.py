@@ -92,19 +92,6 @@ def seed_from(*parts: Any) -> int:
     return int(digest(*parts)[:15], 16)
 
 
-def checksum(module: Any) -> str:
-    """A hash of a sample of every weight of a torch module, to tell whether stored work came from it."""
-    sample = [
-        (
-            name,
-            str(weight.dtype),
-            [] if weight.is_meta else weight.data.flatten()[:: max(1, weight.numel() // 61)].tolist(),
-        )
-        for name, weight in module.named_parameters()
-    ]
-    return digest(sample)[:16]
-
-
 def cache_folder(name: str) -> Path:
     """Where to keep what can be fetched or computed again: under ICTLENS_CACHE, or the user's cache."""
     return Path(os.environ.get("ICTLENS_CACHE") or platformdirs.user_cache_dir("ictlens")) / name

@@ -15,7 +15,8 @@ def mean_shift(trusted: Activations, untrusted: Activations, *, scale: Scale = "
     """Mean of trusted minus mean of untrusted, per head; not normalised (the paper's Eq. 4 and 6).
 
     With `scale="spread"`, each head's vector is as long as the standard deviation of all rows along it,
-    as in ITI and the authors' code. A shift from this library's caches remembers their model and is refused by any other.
+    as in ITI and the authors' code. A shift from this library's caches remembers their model, and is
+    refused by any other.
 
     >>> mean_shift(torch.full((5, 2, 3, 4), 3.0), torch.ones(7, 2, 3, 4)).vectors.unique()
     tensor([2.])

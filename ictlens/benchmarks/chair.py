@@ -67,8 +67,8 @@ def load_chair(
     """
     folder, lexicon = require_folder(images), Lexicon.load(words)
     named = defaultdict(set)
-    for image, text in read_captions(captions) if captions else ():
-        named[image].update(lexicon.mentions(text))
+    for key, text in read_captions(captions) if captions else ():
+        named[key].update(lexicon.mentions(text))
     items = []
     for photo, size in read_coco(instances):
         key = image_key(photo.image)

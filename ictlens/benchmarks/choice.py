@@ -26,7 +26,8 @@ def parse_choice(reply: str, options: Sequence[str]) -> str | None:
 
     The last mention wins. Where MMMU's own parser would guess at random, this gives None.
 
-    >>> [parse_choice(reply, ["a cat", "a dog"]) for reply in ("B.", "Not (B) but (A)", "I am sure that it is a dog", "?")]
+    >>> replies = ("B.", "Not (B) but (A)", "I am sure that it is a dog", "?")
+    >>> [parse_choice(reply, ["a cat", "a dog"]) for reply in replies]
     ['B', 'A', 'B', None]
     """
     letters = ascii_uppercase[: len(options)]

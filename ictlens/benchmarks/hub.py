@@ -11,6 +11,11 @@ from ictlens.records import Record
 from ictlens.store import cache_folder, write_bytes
 
 
+def is_hub_copy(source: str | os.PathLike[str]) -> bool:
+    """Whether this is a hub id or a clone of a data set's repository, and not a folder of images."""
+    return not Path(source).is_dir() or any(Path(source).rglob("*.parquet"))
+
+
 def raw_rows(
     source: str | os.PathLike[str], *, column: str = "image", **options: Any
 ) -> Iterator[tuple[bytes, Record]]:
@@ -18,7 +23,8 @@ def raw_rows(
     import datasets
 
     with loading(os.fspath(source)):
-        data = datasets.load_dataset(os.fspath(source), **options)
+        # A local clone is streamed: the library would cache it by its folder's name, whatever is in it.
+        data = datasets.load_dataset(os.fspath(source), **{"streaming": Path(source).is_dir(), **options})
         for name, feature in data.features.items():
             if isinstance(feature, datasets.Image):
                 data = data.cast_column(name, datasets.Image(decode=False))

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from ictlens.benchmarks.base import Answer, Metrics, Scorer, Task, Weights
-from ictlens.benchmarks.hub import hub_rows
+from ictlens.benchmarks.hub import hub_rows, is_hub_copy
 from ictlens.benchmarks.yesno import Question, YesNoScorer, label_of
 from ictlens.errors import InputError
 from ictlens.images import images_in
@@ -90,7 +90,7 @@ def load_mme(source: str | os.PathLike[str] = HUB_COPY, *, categories: str | Ite
     wanted = [name.strip().lower() for name in names]
 
     found: defaultdict[str, list[tuple[Path, Record]]] = defaultdict(list)
-    if Path(source).is_dir():
+    if not is_hub_copy(source):
         for folder in Path(source).iterdir():
             if folder.is_dir() and folder.name.lower() in wanted:
                 found[folder.name.lower()] = _read_category(folder)

@@ -17,17 +17,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for _name, _command in {
-    "demo": workflows.demo,
-    "questions": files.questions,
-    "fit": fitting.fit,
-    "eval": evaluating.evaluate,
-    "score": files.score,
-    "sweep": evaluating.sweep,
-    "data": workflows.data,
-    "reproduce": workflows.reproduce,
-}.items():
-    app.command(_name)(_command)
+app.command()(workflows.demo)
+app.command()(files.questions)
+app.command()(fitting.fit)
+app.command("eval")(evaluating.evaluate)
+app.command()(files.score)
+app.command()(evaluating.sweep)
+app.command()(workflows.data)
+app.command()(workflows.reproduce)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from ictlens.benchmarks.hub import raw_rows
+from ictlens.benchmarks.hub import is_hub_copy, raw_rows
 from ictlens.data.download import download, require_sha256
 from ictlens.data.sources import SUBSETS, Layout, Sources
 from ictlens.errors import InputError
@@ -118,7 +118,7 @@ def _gqa_photos(names: Collection[str], folder: Path, source: str | os.PathLike[
 
 def _gqa_files(source: str | os.PathLike[str], wanted: Collection[str]) -> Iterator[tuple[str, bytes]]:
     """Each photo that is still wanted, by its id."""
-    if Path(source).is_dir() and not any(Path(source).rglob("*.parquet")):
+    if not is_hub_copy(source):
         yield from ((path.stem, path.read_bytes()) for path in images_in(source) if path.stem in wanted)
         return
     for config, split in _GQA_SPLITS:

@@ -27,7 +27,8 @@ class Beams:
     def step(self, logits: Float[Tensor, "beam d_vocab"], ends: Collection[int], max_new_tokens: int) -> "Beams":
         n_beams, length = len(self.tokens), len(self.tokens[0]) + 1
         best = (logits.log_softmax(-1).cpu() + self.scores[:, None]).flatten().topk(max(2, 1 + len(ends)) * n_beams)
-        finished, picks, scores = list(self.finished), [], []
+        picks: list[tuple[int, int]] = []
+        finished, scores = list(self.finished), []
         for rank, (score, index) in enumerate(zip(best.values.tolist(), best.indices.tolist(), strict=True)):
             parent, token = divmod(index, logits.shape[1])
             if token in ends or length == max_new_tokens:

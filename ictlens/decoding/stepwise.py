@@ -50,7 +50,7 @@ class Stepwise:
         def generator(prompt: str) -> torch.Generator | None:
             return torch.Generator().manual_seed(seed_from(image, prompt, self.sample_seed)) if image else None
 
-        answers = {}
+        answers: Replies = {}
         for tree, group in scene.clean.passes([scene.path.suffix(text) for text in prompts], shifts, beside=noised):
             replies = {
                 key: _Reply([branch._replace(parent=root) for root in tree.roots], generator(prompts[key[1]]))

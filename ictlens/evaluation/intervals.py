@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from ictlens.benchmarks.base import Answer, Item
+from ictlens.results import BASELINES
 
-BASELINES = {"plain": "vs_plain", "yes-bias": "vs_yes_bias"}
+FEWEST_IMAGES = 8
+"""Fewer photos than this often resample to one value, which would pass for certainty."""
 
 
 def score(
@@ -33,15 +35,15 @@ def score(
                 if name in row
             }
             row["seeds"] = len(each)
-        # One image resamples only to itself, which would pass for certainty.
-        resampled = [scorer.bootstrap(images) for scorer in scorers] if kind.headline and row["images"] > 1 else []
+        enough = kind.headline and row["images"] >= FEWEST_IMAGES
+        resampled = [scorer.bootstrap(images) for scorer in scorers] if enough else []
         names = [name for name in kind.headline if resampled and name in row]
         draws[method] = {name: np.mean([one[name] for one in resampled], axis=0) for name in names}
 
     for method, row in rows.items():
         for name, values in draws[method].items():
             row |= _interval(name, values)
-            for baseline, suffix in BASELINES.items():
+            for suffix, baseline in BASELINES.items():
                 if baseline != method and name in draws.get(baseline, {}):
                     row[f"{name}_{suffix}"] = row[name] - rows[baseline][name]
                     row |= _interval(f"{name}_{suffix}", values - draws[baseline][name])

@@ -13,7 +13,7 @@ from ictlens.benchmarks.yesno import check_prompt
 from ictlens.decoding.base import Decoder
 from ictlens.errors import InputError
 from ictlens.evaluation.folder import AnswerFile, Folder, file_name
-from ictlens.evaluation.intervals import score
+from ictlens.evaluation.intervals import FEWEST_IMAGES, score
 from ictlens.evaluation.methods import Method, resolve
 from ictlens.evaluation.side_by_side import write_side_by_side
 from ictlens.ict import ICT
@@ -98,13 +98,16 @@ def evaluate(
     ):
         jobs = {name: _jobs(folder, items, ids, chosen, max_new_tokens) for name, items in benchmarks.items()}
         folder.begin()
-        waiting: defaultdict[ImageId, list[Item]] = defaultdict(list)
-        for name, items in benchmarks.items():
-            for item in items:
-                if any(item.id not in job.file.answers for job in jobs[name]):
-                    waiting[ids[item.image]].append(item)
-        for image in track(waiting, "Answering", show=progress):
-            path.within_memory(partial(_answer, path, waiting[image], jobs, prompt, seed))
+        about: defaultdict[ImageId, list[Item]] = defaultdict(list)
+        for item in (item for items in benchmarks.values() for item in items):
+            about[ids[item.image]].append(item)
+        waiting = [
+            items
+            for items in about.values()
+            if any(item.id not in job.file.answers for item in items for job in jobs[item.benchmark])
+        ]
+        for items in track(waiting, "Answering", show=progress):
+            path.within_memory(partial(_answer, path, items, jobs, prompt, seed))
         return _report(folder, benchmarks, ids, jobs, notes)
 
 
@@ -200,7 +203,8 @@ def _report(
     jobs: Mapping[str, list[_Job]],
     notes: list[str],
 ) -> Results:
-    rows, texts = [], {}
+    rows = []
+    texts: dict[tuple[str, str], dict[int | str, str]] = {}
     for name, items in benchmarks.items():
         answers, details = defaultdict(list), {job.method.name: job.method.details for job in jobs[name]}
         for job in jobs[name]:
@@ -212,6 +216,8 @@ def _report(
             for method, repeats in answers.items()
         }
         texts |= {(name, method): each for method, each in replies.items()}
+        if items[0].scorer.headline and rows[-1]["images"] < FEWEST_IMAGES:
+            notes.append(f"{name}: intervals need at least {FEWEST_IMAGES} photos.")
         if folder.path and not items[0].scorer.headline:
             write_side_by_side(page := folder.path / f"{file_name(name)}.html", items, replies)
             notes.append(f"{name}: the replies stand side by side in {page}.")

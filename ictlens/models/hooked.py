@@ -117,7 +117,9 @@ class HookedLVLM(Hookable):
 
     def shared_prefix(self, preprocessing: dict[str, bool] | None = None) -> PrefixPath:
         """The path that runs an image once for many prompts and shifts, optionally prepared another way."""
-        switches = {name: value for name, value in (preprocessing or {}).items() if name in self.prompter.preprocessing}
+        switches: dict[str, Any] = {
+            name: value for name, value in (preprocessing or {}).items() if name in self.prompter.preprocessing
+        }
         return PrefixPath(self, self.parts, self.run, replace(self.prompter, **switches))
 
     # Running
@@ -128,7 +130,7 @@ class HookedLVLM(Hookable):
         `image` is one image for all prompts, or a list with an entry per prompt. An entry, or the `image`
         of a single prompt, may be a list of several images, or None.
         """
-        return self.prompter(prompts, image).to(device=self.parts.device, dtype=self.parts.dtype)
+        return self.prompter(prompts, image).placed(self.parts.device, self.parts.dtype)
 
     def forward(
         self,

@@ -28,6 +28,10 @@ class Inputs(BatchFeature):
     def shape(self) -> torch.Size:
         return self["input_ids"].shape
 
+    def placed(self, device: torch.device, dtype: torch.dtype) -> "Inputs":
+        """A copy on a device, with its floating-point tensors in a dtype."""
+        return Inputs(dict(BatchFeature(dict(self)).to(device=device, dtype=dtype)))
+
 
 @dataclass(frozen=True)
 class Prompter:
@@ -90,9 +94,7 @@ class Prompter:
         """Templated texts with each one's images, padded on the left."""
         options: dict[str, Any] = self.text_options(texts[0])
         if any(images):
-            options |= {"images": [row for row in images if row], **self._image_options()}
-            if not all(images):  # no layout suits every processor here; a flat list comes closest
-                options["images"] = [image for row in images for image in row]
+            options |= {"images": images, **self._image_options()}
         padding = {"padding": True, "padding_side": "left"} if len(texts) > 1 else {}
         return Inputs(dict(self.processor(text=texts, return_tensors="pt", **padding, **options)))
 
@@ -109,7 +111,7 @@ class Prompter:
         elif isinstance(prompts, Tensor):
             inputs = self._from_tokens(torch.atleast_2d(prompts), image)
         else:
-            texts = list(prompts) if isinstance(prompts, list | tuple) else [prompts]
+            texts: list[Any] = list(prompts) if isinstance(prompts, list | tuple) else [prompts]
             images = _images_per_prompt(image, len(texts), one_prompt=isinstance(prompts, str))
             inputs = self.process([self.chat(text, len(row)) for text, row in zip(texts, images, strict=True)], images)
         self._check(inputs)

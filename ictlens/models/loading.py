@@ -30,7 +30,9 @@ def load(name: str | os.PathLike[str], *, dtype: Any, device: Any, device_map: A
         dtype = torch.float32 if target.type == "cpu" or device_map == "cpu" else "auto"
     if device_map is None and target.type != "cpu":
         device_map = target
-    hub = {key: options[key] for key in ("revision", "token", "cache_dir", "local_files_only") if key in options}
+    hub: dict[str, Any] = {
+        key: options[key] for key in ("revision", "token", "cache_dir", "local_files_only") if key in options
+    }
     with loading(name):
         published = PreTrainedConfig.get_config_dict(name, **hub)[0]
         if checkpoint.is_qwen_vl(published):

@@ -2,11 +2,11 @@
 
 import difflib
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Sequence
 
 from ictlens.errors import InputError
 
-NamesFilter = str | Iterable[str] | Callable[[str], bool]
+NamesFilter = str | Sequence[str] | Callable[[str], bool]
 
 _ALIASES = {
     "hook_resid_pre": "hook_in",

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ictlens.errors import InputError
 from ictlens.models.families import ADDING_A_FAMILY
+from ictlens.store import digest
 
 _LAYER_PARTS = (
     "input_layernorm",
@@ -75,7 +76,7 @@ class Parts:
     @torch.no_grad()
     def fingerprint(self) -> tuple[float, ...]:
         """A few numbers that tell these weights from others; empty on the meta device."""
-        layers, values = self.decoder.layers, []
+        layers, values = self.decoder.layers, list[float]()
         for layer in (layers[0], layers[len(layers) // 2], layers[-1]):
             projection = layer.self_attn.o_proj
             signs = torch.arange(projection.in_features, dtype=torch.float64).square().cos().sign()
@@ -112,6 +113,19 @@ def gain(norm: Any, dtype: torch.dtype) -> Float[Tensor, "d_model"]:
     """What an RMS norm multiplies by after normalising (Gemma stores this less one)."""
     with torch.no_grad():
         return norm.forward(torch.full(norm.weight.shape, 128, dtype=dtype, device=device_of(norm)))
+
+
+def checksum(module: nn.Module) -> str:
+    """A hash of a module's weights that is the same on any machine, to tell whether stored work came from it."""
+
+    def total(weight: Tensor) -> int | None:
+        # Offloaded weights are not at hand, and quantised ones may be repacked by their first use.
+        if weight.is_meta or not weight.is_floating_point():
+            return None
+        bits = {1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32)
+        return int(weight.data.flatten().view(bits).sum(dtype=torch.int32))
+
+    return digest([(name, str(weight.dtype), total(weight)) for name, weight in module.named_parameters()])[:16]
 
 
 class _Reached(Exception):

@@ -15,11 +15,11 @@ from ictlens.interventions import Shift
 from ictlens.models.families import ADDING_A_FAMILY
 from ictlens.models.hookable import Hookable
 from ictlens.models.inputs import PER_TOKEN, Inputs, Prompter
-from ictlens.models.parts import Parts, inputs_of
+from ictlens.models.parts import Parts, checksum, inputs_of
 from ictlens.models.run import Run
 from ictlens.models.tree import Branch, Machine, TokenTree
 from ictlens.models.vocabulary import Vocabulary
-from ictlens.store import checksum, digest
+from ictlens.store import digest
 
 T = TypeVar("T")
 
@@ -115,7 +115,7 @@ class PrefixPath:
     def encode(self, inputs: Inputs) -> "Prefix":
         """Run the vision tower on what `prepare` returned, perhaps with its pixels changed."""
         parts = self.machine.parts
-        inputs = Inputs(dict(inputs)).to(device=parts.device, dtype=parts.dtype)
+        inputs = inputs.placed(parts.device, parts.dtype)
         with self.machine.running():
             _, encoded = inputs_of(parts.decoder, lambda: parts.full(**inputs, use_cache=False))
         return Prefix(self, encoded)

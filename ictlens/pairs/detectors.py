@@ -13,8 +13,8 @@ from ictlens.benchmarks.mentions import Lexicon
 from ictlens.errors import InputError
 from ictlens.images import Box, open_image
 from ictlens.models.kernels import fast_linear
+from ictlens.models.parts import checksum
 from ictlens.pairs.boxes import Found
-from ictlens.store import checksum
 
 _MAX_TEXT_TOKENS = 256
 

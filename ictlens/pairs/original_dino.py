@@ -2,6 +2,7 @@
 
 import io
 import os
+import pickle
 from collections.abc import Mapping
 from contextlib import redirect_stdout
 from importlib import import_module
@@ -59,9 +60,7 @@ class OriginalGroundingDino(PhraseDetector):
                 stored = torch.load(checkpoint, map_location="cpu", weights_only=True)["model"]
                 weights = {name.removeprefix("module."): value for name, value in stored.items()}
                 large = len(weights["backbone.0.patch_embed.proj.weight"]) == _SWIN_B_WIDTH
-            except OSError:
-                raise
-            except Exception as error:  # unpickling a foreign file can raise anything
+            except (pickle.UnpicklingError, IndexError, KeyError, TypeError) as error:
                 raise InputError(f"{checkpoint}: not a Grounding DINO checkpoint ({first_line(error)})") from error
             model = build(large=large, settings=settings)
         if missing := model.load_state_dict(weights, strict=False).missing_keys:

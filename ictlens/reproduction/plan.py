@@ -59,6 +59,8 @@ class Plan:
             missing["transfer"] = "pass --transfer-from with another model's steering"
         elif not self.transfer_from.is_file():
             raise InputError(f"{self.transfer_from}: no such file")
+        elif not any(subset.startswith("gqa") for subset in pope):
+            missing["transfer"] = "it is scored on GQA, which is missing"
         return Inputs(pope, fit_photos, mme, missing)
 
     def require(self) -> None:
@@ -86,8 +88,6 @@ class Plan:
             for name in (*SUBSETS, "photos to fit on", "MME", "transfer")
         ]
         models = {"model": model, "detector (the paper's fit)": self.detector or DEFAULT_DETECTOR}
-        lines += [
-            f"{'found' if Path(name).exists() else 'needed':8}{what}: {name}{'' if Path(name).exists() else ', from the hub'}"
-            for what, name in models.items()
-        ]
+        for what, name in models.items():
+            lines.append(f"found   {what}: {name}" if Path(name).exists() else f"needed  {what}: {name}, from the hub")
         return "\n".join(lines)

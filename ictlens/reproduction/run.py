@@ -131,7 +131,7 @@ def reproduce(
                 page.figure(viz.mme_radar(results))
             show(paper.MME_NOTE)
 
-        if other:
+        if other and "transfer" not in inputs.missing:
             page.heading("Transfer (Table 3)")
             shift = other.shift(transfer=True)
             methods = [
@@ -140,9 +140,7 @@ def reproduce(
                 Method("transfer", shift),
                 Method("transfer-random", shift.randomised(seed=seed)),
             ]
-            subsets = [
-                questions for name, questions in inputs.pope.items() if name.startswith("gqa")
-            ] or inputs.pope.values()
+            subsets = [questions for name, questions in inputs.pope.items() if name.startswith("gqa")]
             show(f"Steering from {other.model} at {other.setting}, beside a random shift of its size.")
             show(*tables.pope_tables("Table 3", run(evaluate, "transfer", subsets, methods=lambda _: methods)))
 
@@ -172,7 +170,12 @@ def _fits(
             detector = load_detector(plan.detector or DEFAULT_DETECTOR) if protocol is _PAPER else None
             folder.begin()
             with resumable(file) as checkpoint:
-                options = {"detector": detector, "seed": seed, "checkpoint": checkpoint, "progress": progress}
+                options: dict[str, Any] = {
+                    "detector": detector,
+                    "seed": seed,
+                    "checkpoint": checkpoint,
+                    "progress": progress,
+                }
                 ICT.fit(model, pick(photos, limit, seed), **options, **protocol.fit).save(file)
         if photos:
             fits.append((protocol, ICT.load(file)))

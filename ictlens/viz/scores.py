@@ -44,7 +44,7 @@ def sweep_curves(results: Results, *, benchmark: str | None = None) -> go.Figure
                 alphas,
                 [row[metric]] * 2,
                 "lines",
-                {"color": SERIES[-2], "dash": dash, "width": 1},
+                {"color": SERIES[-2], "dash": dash},
             )
             for row in rows
             if (dash := {"plain": "dot", "yes-bias": "dash"}.get(row["method"]))

@@ -19,7 +19,8 @@ _PARTS = (
     "{% set parts = message.content if message.content is not string else [dict(type='text', text=message.content)] %}"
 )
 _CHAT = (
-    "{% if messages[0].role != 'system' %}{{ '<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n' }}{% endif %}"
+    "{% if messages[0].role != 'system' %}"
+    "{{ '<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n' }}{% endif %}"
     "{% set seen = namespace(images=0) %}"
     "{% for message in messages %}{{ '<|im_start|>' + message.role + '\n' }}" + _PARTS + "{% for part in parts %}"
     "{% if part.type == 'image' %}{% set seen.images = seen.images + 1 %}"

@@ -24,7 +24,8 @@ def _resized(table: Float[Tensor, "stored width"], count: int) -> Float[Tensor, 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Float[Tensor, "batch pos width"]:
     """From three [batch, pos, head, d_head] tensors."""
-    return functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2).flatten(2)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
 class _SelfAttention(nn.Module):

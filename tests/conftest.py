@@ -1,0 +1,127 @@
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from PIL import Image
+
+from ictlens import ICT, build_questions, load_coco
+from ictlens.cli import main
+
+NAMES = ["cat", "dog", "cup", "ball", "kite", "boat"]
+
+
+def picture(seed, size=(60, 44)):
+    """Smooth random colours."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (5, 6, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+
+
+def write_coco(folder, count, seed=0, name="photo{}.png"):
+    """`count` photos with one to three objects each, in folder/images, and folder/instances.json."""
+    (folder / "images").mkdir(parents=True)
+    rng, images, annotations = np.random.default_rng(seed), [], []
+    for number in range(1, count + 1):
+        width, height = [(60, 44), (48, 48), (40, 56)][number % 3]
+        picture(1000 * seed + number, (width, height)).save(folder / "images" / name.format(number))
+        images.append({"id": number, "file_name": name.format(number), "width": width, "height": height})
+        for category in rng.permutation(len(NAMES))[: 1 + number % 3].tolist():
+            box = [int(rng.integers(8, 18)), int(rng.integers(8, 18)), 14, 14]
+            annotations.append({"id": len(annotations), "image_id": number, "category_id": category, "bbox": box})
+    categories = [{"id": number, "name": each} for number, each in enumerate(NAMES)]
+    document = {"images": images, "annotations": annotations, "categories": categories}
+    (folder / "instances.json").write_text(json.dumps(document))
+    return load_coco(folder / "instances.json", folder / "images")
+
+
+def write_lines(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("ICTLENS_CACHE", str(tmp_path / "ictlens-cache"))
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets-cache")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread(request):
+    """Small models lose more to threads than they gain."""
+    if request.config.getoption("markexpr") != "real":
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real photos, questions and configs that docs/contributing.md describes."""
+    folder = Path(os.environ.get("ICTLENS_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("no real test data; set ICTLENS_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session", params=tiny.KINDS)
+def family(request, tmp_path_factory):
+    """A small model of each family in turn."""
+    return tiny.build(request.param, tmp_path_factory.mktemp("checkpoint"))
+
+
+@pytest.fixture(scope="session")
+def photo():
+    return picture(0)
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return write_coco(tmp_path_factory.mktemp("fit"), 16)
+
+
+@pytest.fixture(scope="session")
+def test_photos(tmp_path_factory):
+    return write_coco(tmp_path_factory.mktemp("test"), 8, seed=1)
+
+
+@pytest.fixture(scope="session")
+def questions(test_photos):
+    return build_questions(test_photos)
+
+
+@pytest.fixture(scope="session")
+def model(photos):
+    """A small LLaVA that answers yes or no."""
+    return tiny.make_answering(tiny.build("llava"), photos)
+
+
+@pytest.fixture(scope="session")
+def model_folder(model, tmp_path_factory):
+    return tiny.save(model, tmp_path_factory.mktemp("llava"))
+
+
+@pytest.fixture(scope="session")
+def ict(model, photos):
+    """At a setting that changes answers, whatever tuning chose."""
+    return ICT.fit(model, photos, progress=False).at(alpha=3, top_k=4)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, checks its exit status, and returns what it printed (its one error line, on failure)."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert ended.value.code == status, printed.err
+        if not status:
+            return printed.out
+        assert printed.err.splitlines()[-1].startswith("ictlens: ")
+        return printed.err.splitlines()[-1]
+
+    return run

@@ -1,0 +1,65 @@
+"""SmolVLM-256M and DETR with their real weights: `pytest -m real`."""
+
+import oracle
+import pytest
+import torch
+from oracle import close
+
+from ictlens import ICT, HookedLVLM, build_questions, evaluate, load_detector
+from ictlens.benchmarks.yesno import Question
+from ictlens.decoding.stepwise import Stepwise
+from ictlens.demo.photos import demo_photos
+from ictlens.pairs.scene import Scene
+
+pytestmark = pytest.mark.real
+
+FIT, TEST = demo_photos()
+CAT = TEST[2].image
+
+
+@pytest.fixture(scope="module")
+def model():
+    return HookedLVLM.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct", device="cpu", tiling=False)
+
+
+@pytest.fixture(scope="module")
+def ict(model):
+    return ICT.fit(model, FIT[2:], holdout=0, progress=False).at(alpha=1, top_k=32)
+
+
+@torch.no_grad()
+def test_logits_equal_the_bare_models(model):
+    logits, cache = model.run_with_cache("Is there a cat in the image?", image=CAT)
+    assert torch.equal(logits, model.hf_model(**oracle.inputs_for(model, "Is there a cat in the image?", CAT)).logits)
+    assert cache["z", 16].shape == (1, logits.shape[1], 9, 64)
+    assert "cat" in model.generate("What animal is this?", image=CAT, max_new_tokens=12).lower()
+
+
+def test_the_shared_prefix_equals_the_plain_loop(model, ict):
+    prompts = [f"Is there a {name} in the image? Please answer yes or no." for name in ("cat", "fire hydrant")]
+    shifts = [None, ict.shift(), ict.shift(0.3, positions="all")]
+    scene = Scene(model.shared_prefix(), CAT, seed=0)
+    answers, z = (
+        Stepwise()(scene, prompts, shifts, Question.task),
+        scene.clean.read(list(map(scene.path.suffix, prompts))),
+    )
+    for (which, index), answer in answers.items():
+        output, expected_z = oracle.run(model, oracle.inputs_for(model, prompts[index], CAT), shift=shifts[which])
+        expected = oracle.margin(model, output.logits[0, -1])
+        print(f"margin off by {abs(answer.margin - expected):.1e}")
+        assert answer.margin == pytest.approx(expected, abs=2e-4)
+        assert answer.text.startswith(oracle.text(model, [output.logits[0, -1].argmax()]))
+        if which == 0:
+            close(z[index], expected_z, 2e-4)
+    assert [answers[0, index].text for index in (0, 1)] == ["Yes", "No"]
+
+
+def test_alpha_zero_reproduces_plain_answer_for_answer(model, ict):
+    answers = evaluate(model, build_questions(TEST), methods=[ict.at(alpha=0)], progress=False).answers
+    assert answers["random", "ict"] == answers["random", "plain"]
+
+
+def test_detr_finds_the_cup_where_it_is():
+    (found,) = load_detector("facebook/detr-resnet-50").detect([FIT[1].image], [["cup", "zebra"]])
+    assert list(found) == ["cup"]
+    assert found["cup"][0] == pytest.approx(FIT[1].objects["cup"][0], abs=25)
