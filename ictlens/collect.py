@@ -35,7 +35,9 @@ class Subject:
 
     photo: Photo
     id: ImageId
-    absent: tuple[str, ...] = ()
+    present: list[tuple[str, tuple[Box, ...]]]
+    """The objects to make pairs of, with their boxes."""
+    absent: tuple[str, ...]
     """Objects that it lacks, for a recipe that asks about those too."""
 
 
@@ -60,14 +62,7 @@ def collect(
     """The pairs of both levels. An object that has no box in the model's view gives no object-level pair."""
     rows = []
     for subject in track(subjects, "Collecting", show=progress):
-        key = [
-            path.signature,
-            asdict(recipe),
-            seed,
-            subject.id.digest,
-            list(subject.photo.objects.items()),
-            subject.absent,
-        ]
+        key = [path.signature, asdict(recipe), seed, subject.id.digest, subject.present, subject.absent]
         work = partial(path.within_memory, partial(_collect_one, path, subject, recipe, seed))
         rows.append(remember(checkpoint, key, work, dump=safetensors.torch.save, load=safetensors.torch.load))
     levels = {}
@@ -84,7 +79,7 @@ def _plan(scene: Scene, subject: Subject, recipe: Recipe) -> dict[str, list[tupl
     suffix = scene.path.suffix
     image: list[tuple[_Reading, _Reading]] = []
     objects: list[tuple[_Reading, _Reading]] = []
-    for name, boxes in list(subject.photo.objects.items())[: recipe.objects_per_photo]:
+    for name, boxes in subject.present:
         text = suffix(WHAT_IS_IT, name) if recipe.text == "object" else suffix(ask_about(name), "yes")
         image.append(((_CLEAN, text), (_WHOLE, text)))
         if scene.shows(boxes):

@@ -86,18 +86,21 @@ def split(
 
     n_held = max(1, round(holdout * len(photos))) if holdout else 0
     held_back, fitted = photos[:n_held], photos[n_held:]
-    chosen = [list(photo.objects.values())[: recipe.objects_per_photo] for photo in fitted]
-    skipped["objects with no box"] = sum(not found for objects in chosen for found in objects)
-    if (boxed := sum(map(any, chosen))) < _FEWEST_PHOTOS:
-        raise InputError(
-            f"too few photos: of {len(given)}, {len(photos)} have an object and {len(held_back)} of those are "
-            f"held back; {boxed} with a box are left, and a fit needs {_FEWEST_PHOTOS}"
-        )
     absent = defaultdict[Path, tuple[str, ...]](tuple)
     if recipe.text == "answer":
         for question in build_questions(fitted, per_photo=recipe.objects_per_photo, seed=seed):
             absent[question.image] += () if question.label else (object_of(question),)
-    subjects = [Subject(photo, ids[photo.image], absent[photo.image]) for photo in fitted]
+    subjects = [
+        Subject(photo, ids[photo.image], list(photo.objects.items())[: recipe.objects_per_photo], absent[photo.image])
+        for photo in fitted
+    ]
+    has_boxes = [[bool(found) for _, found in subject.present] for subject in subjects]
+    skipped["objects with no box"] = sum(row.count(False) for row in has_boxes)
+    if (boxed := sum(map(any, has_boxes))) < _FEWEST_PHOTOS:
+        raise InputError(
+            f"too few photos: of {len(given)}, {len(photos)} have an object and {len(held_back)} of those are "
+            f"held back; {boxed} with a box are left, and a fit needs {_FEWEST_PHOTOS}"
+        )
     return Split(subjects, held_back, ids, boxes, skipped)
 
 

@@ -1,12 +1,12 @@
 """ICT (Chen et al., arXiv 2411.15268) as one object: fit it, look at it, steer with it, store it."""
 
+import math
 import os
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
-
-import torch
 
 from ictlens import steering_file
 from ictlens.benchmarks.yesno import check_prompt
@@ -103,7 +103,7 @@ class ICT:
             data.boxes,
             fit_images=tuple(subject.id for subject in data.subjects),
             tuning_images=tuple(data.ids[photo.image] for photo in data.held_back),
-            skipped=dict(data.skipped + type(data.skipped)({"objects outside the model's view": unseen})),
+            skipped=dict(data.skipped + Counter({"objects outside the model's view": unseen})),
         )
         off = Setting(0.0, 0.0, max(1, round(_HEAD_SHARES[0] * image.accuracy.numel())), positions)
         ict = cls(image, object_, off, model.id, origin)
@@ -224,6 +224,6 @@ def _checked(grid: Grid, n_heads: int | None) -> Grid:
         return grid
     pairs = [(float(alpha), top_k) for alpha, top_k in grid]
     for alpha, top_k in pairs:
-        if not (torch.tensor(alpha).isfinite() and 1 <= top_k <= (n_heads or top_k)):
+        if not (math.isfinite(alpha) and 1 <= top_k <= (n_heads or top_k)):
             raise InputError(f"the grid has alpha={alpha}, top_k={top_k}; top_k runs from 1 to {n_heads}")
     return pairs

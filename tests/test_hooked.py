@@ -162,6 +162,13 @@ def test_wrapping_twice_gives_two_independent_wrappers(model):
         HookedLVLM(model, model.processor)
 
 
+def test_a_deep_copy_has_its_own_weights_and_working_hooks(model):
+    twin, hooks = copy.deepcopy(model), random_shift(model, 0).hooks()
+    assert torch.equal(twin.run_with_hooks(SHORT, fwd_hooks=hooks), model.run_with_hooks(SHORT, fwd_hooks=hooks))
+    twin.W_U.zero_()
+    assert model(SHORT).any() and not twin(SHORT).any()
+
+
 def test_to_and_parameters_reach_the_model(model, photo):
     assert list(map(id, model.parameters())) == list(map(id, model.hf_model.parameters()))
     assert not any(hasattr(module, "name") for module in model.hf_model.modules())

@@ -60,7 +60,7 @@ def test_every_way_of_saving_gives_the_same_questions(form, tmp_path):
         (LINES[0].replace("yes", "maybe"), "row 1: the label must be yes or no"),
         (LINES[0].replace("image", "photo"), "row 1: no 'image'"),
         (LINES[0].replace("a.jpg", "../a.jpg"), "row 1: image name '../a.jpg' leads outside"),
-        (LINES[0].replace("label", "truth"), "row 1: 'truth' looks like a yes/no label"),
+        (LINES[0].replace("label", "truth"), "row 1: no 'label'"),
         ("image,text,label\na.jpg,Is there a cat, or not?,yes", "row 2: more cells than columns"),
         ("image,text,label\na.jpg,Is there a cat?,yes\nb.jpg,Is there a dog?,", "row 3: the label"),
         ("a.jpg,Is there a cat?,yes", "neither JSON nor a table"),

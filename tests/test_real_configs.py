@@ -59,10 +59,13 @@ def test_the_full_size_model_wraps_and_its_processor_gives_the_known_prompt(shar
     assert {model.tokenizer.decode([token]).strip() for token in path.vocabulary.yes} == {"yes", "Yes", "YES"}
 
 
-def test_llavas_published_weights_are_the_models(shared):
-    folder = shared / "configs" / "llava-1.5-7b-hf"
-    published = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
-    assert len(published) == len(on_meta(folder).hf_model.state_dict())
+def test_llavas_published_processor_pads_as_the_original_does(shared):
+    folder, photo = shared / "configs" / "llava-1.5-7b-hf", picture(0, (640, 427))
+    cropping = on_meta(folder)
+    padding = HookedLVLM(cropping.hf_model, cropping.processor, pad=True)
+    expected = transformers.LlavaImageProcessor.from_pretrained(folder)(photo, do_pad=True, return_tensors="pt")
+    assert torch.equal(padding.prompter("", photo)["pixel_values"], expected["pixel_values"])
+    assert not torch.equal(cropping.prompter("", photo)["pixel_values"], expected["pixel_values"])
 
 
 def test_qwen_vls_tokenizer_equals_tiktoken(shared):

@@ -25,7 +25,9 @@ from ictlens.errors import InputError
 if TYPE_CHECKING:
     from ictlens.ict import ICT
 
-Questions = Annotated[list[Path] | None, Option(help="A question file (JSON Lines, JSON or CSV). May be repeated.")]
+Questions = Annotated[
+    list[Path] | None, Option(help="Yes/no or multiple-choice questions (JSON Lines, JSON or CSV). May be repeated.")
+]
 Out = Annotated[Path, Option(help="The folder for answers and results.json. The same command resumes from it.")]
 Prompt = Annotated[str | None, Option(help="yes-no, llava, vcd, ict-release or none. Default: the steering's.")]
 
@@ -40,12 +42,16 @@ def _steering(path: Path, tiling: bool | None, pad: bool | None) -> "ICT":
     return ict
 
 
+def _folder(images: Path | None) -> Path:
+    if images is None:
+        raise InputError("give the folder of the images with --images")
+    return images
+
+
 def _from_files(questions: list[Path] | None, images: Path | None) -> list[Any]:
     from ictlens.benchmarks.any_file import load_questions
 
-    if questions and not images:
-        raise InputError("--questions needs --images")
-    return [load_questions(path, images) for path in questions or [] if images]
+    return [load_questions(path, _folder(images)) for path in questions or []]
 
 
 def evaluate(
@@ -53,6 +59,9 @@ def evaluate(
     out: Out,
     questions: Questions = None,
     images: Images = None,
+    open_questions: Annotated[
+        Path | None, Option("--open", help="Open questions: the replies go side by side.")
+    ] = None,
     pope: Annotated[str | None, Option(help="POPE's hub copy, such as lmms-lab/POPE.")] = None,
     mme: Annotated[str | None, Option(help="MME's folder, or its hub copy, such as lmms-lab/MME.")] = None,
     mme_categories: Annotated[str, Option(help="all, paper, perception, cognition, or names with commas.")] = "all",
@@ -89,12 +98,10 @@ def evaluate(
     items += [ictlens.load_pope(pope)] if pope else []
     items += [ictlens.load_mme(mme, categories=mme_categories)] if mme else []
     items += [ictlens.load_mmmu(subject) for subject in mmmu or []]
-    if chair:
-        if not images:
-            raise InputError("--chair needs --images")
-        items.append(ictlens.load_chair(chair, images, captions=captions, words=words))
+    items += [ictlens.load_chair(chair, _folder(images), captions=captions, words=words)] if chair else []
+    items += [ictlens.load_open(open_questions, _folder(images))] if open_questions else []
     if not items:
-        raise InputError("give at least one of --questions, --pope, --mme, --mmmu and --chair")
+        raise InputError("give at least one of --questions, --open, --pope, --mme, --mmmu and --chair")
     if not steering and (alpha, beta, top_k) != (None, None, None):
         raise InputError("--alpha, --beta and --top-k need --steering")
     from ictlens.evaluation.methods import check_name

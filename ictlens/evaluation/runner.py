@@ -122,10 +122,10 @@ def _select(
     for name, items in benchmarks.items():
         kept, overlap = set[Path](), set[Path]()
         for item in items:
-            if item.image not in ids and len(kept) != limit:
-                ids |= identify([item])
             if len(kept) == limit:
                 break
+            if item.image not in ids:
+                ids |= identify([item])
             if ids[item.image].keys & seen:
                 overlap.add(item.image)
             if not (disjoint and item.image in overlap):

@@ -1,5 +1,6 @@
 """`HookedLVLM`: hook points around an unmodified Hugging Face vision-language model."""
 
+import copy
 import os
 from dataclasses import replace
 from functools import cached_property
@@ -83,6 +84,13 @@ class HookedLVLM(Hookable):
         """
         hf_model, processor = load(name, dtype=dtype, device=device, device_map=device_map, **options)
         return cls(hf_model, processor, tiling=tiling, pad=pad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HookedLVLM":
+        # Copied hook points would go on watching the original model.
+        if self.list_hooks():
+            raise InputError("a model cannot be copied while it has hooks; call reset_hooks() first")
+        hf_model, prompter = copy.deepcopy(self.hf_model, memo), self.prompter
+        return type(self)(hf_model, self.processor, tiling=prompter.tiling, pad=prompter.pad)
 
     def __repr__(self) -> str:
         cfg = self.cfg

@@ -68,6 +68,15 @@ class Prompter:
     def _image_options(self) -> dict[str, bool]:
         return {getattr(self.family, option): value for option, value in self.preprocessing.items()}
 
+    def _squared(self, image: Image.Image) -> Image.Image:
+        """Padded here, since the CLIP processor that LLaVA-1.5's checkpoints name cannot pad to a square."""
+        if not self.pad:
+            return image
+        side, mean = max(image.size), self.processor.image_processor.image_mean
+        square = Image.new("RGB", (side, side), tuple(int(255 * channel) for channel in mean))
+        square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
+        return square
+
     def chat(self, prompt: str, n_images: int, reply: str = "") -> str:
         """The chat template around a prompt, up to where the model speaks, then the start of a reply."""
         if not isinstance(prompt, str):
@@ -94,13 +103,13 @@ class Prompter:
         """Templated texts with each one's images, padded on the left."""
         options: dict[str, Any] = self.text_options(texts[0])
         if any(images):
-            options |= {"images": images, **self._image_options()}
+            options |= {"images": [list(map(self._squared, row)) for row in images], **self._image_options()}
         padding = {"padding": True, "padding_side": "left"} if len(texts) > 1 else {}
         return Inputs(dict(self.processor(text=texts, return_tensors="pt", **padding, **options)))
 
     def pixels(self, image: Image.Image) -> Mapping[str, Tensor]:
         """One image through the image processor alone."""
-        return self.processor.image_processor([image], return_tensors="pt", **self._image_options())
+        return self.processor.image_processor([self._squared(image)], return_tensors="pt", **self._image_options())
 
     def __call__(self, prompts: Prompts, image: ImageLike = None) -> Inputs:
         """Checked inputs for the model, on the CPU unless they came from elsewhere."""

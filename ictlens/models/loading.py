@@ -16,7 +16,7 @@ def default_device() -> torch.device:
 
 
 def load(name: str | os.PathLike[str], *, dtype: Any, device: Any, device_map: Any, **options: Any) -> tuple[Any, Any]:
-    """A Hugging Face model and its processor. No code from the checkpoint is run."""
+    """A Hugging Face model and its processor. No code from the checkpoint is run unless asked for."""
     name = os.fspath(name)
     if device is not None and device_map is not None:
         raise InputError("give device or device_map, not both")
@@ -33,14 +33,15 @@ def load(name: str | os.PathLike[str], *, dtype: Any, device: Any, device_map: A
     hub: dict[str, Any] = {
         key: options[key] for key in ("revision", "token", "cache_dir", "local_files_only") if key in options
     }
+    code = {"trust_remote_code": options.pop("trust_remote_code", False)}
     with loading(name):
         published = PreTrainedConfig.get_config_dict(name, **hub)[0]
         if checkpoint.is_qwen_vl(published):
             model_class, processor, fixed = checkpoint.prepare(name, published, hub)
         else:
-            require_vision(AutoConfig.from_pretrained(name, trust_remote_code=False, **hub), name)
-            processor = AutoProcessor.from_pretrained(name, trust_remote_code=False, **hub)
-            model_class, fixed = AutoModelForImageTextToText, {"trust_remote_code": False}
+            require_vision(AutoConfig.from_pretrained(name, **code, **hub), name)
+            processor = AutoProcessor.from_pretrained(name, **code, **hub)
+            model_class, fixed = AutoModelForImageTextToText, code
         model, report = model_class.from_pretrained(
             name, dtype=dtype, device_map=device_map, output_loading_info=True, **{**options, **fixed}
         )

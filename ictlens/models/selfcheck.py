@@ -54,3 +54,5 @@ def _trial(model: Any) -> None:
     mask = Geometry(model.prompter, image.size).mask(None)
     if model.prompter.pixels(image)["pixel_values"].shape[-3] != 3 or not mask.any():
         raise InputError("its pixels are not a stack of RGB views")
+    if model.prompter.tiling is False and len(mask) > 1:
+        raise InputError("it tiles its images, and its switch for that is not known")

@@ -1,0 +1,67 @@
+"""Time the batched probes against LinearSVC on all cores, and compare their accuracies on real activations.
+
+python benchmarks/probe_speed.py INSTANCES.json IMAGES/ [--limit 100] [--keep DIR]
+"""
+
+import argparse
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import SMOLVLM, hardware, race, report
+from sklearn.svm import LinearSVC
+from sklearn.utils.parallel import Parallel, delayed
+
+from ictlens import HookedLVLM, Recipe, load_coco, train_probes
+from ictlens.analysis.probes import assign_folds
+from ictlens.collect import collect
+from ictlens.fitting import split
+from ictlens.samples import pick
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("instances")
+parser.add_argument("images")
+parser.add_argument("--model", default=SMOLVLM)
+parser.add_argument("--limit", type=int, default=100)
+parser.add_argument("--keep", type=Path, help="a folder that keeps the activations for the next run")
+arguments = parser.parse_args()
+
+
+def one_head(x, y, fold):
+    with warnings.catch_warnings(action="ignore"):
+        return np.mean([LinearSVC().fit(x[part], y[part]).score(x[~part], y[~part]) for part in (fold, ~fold)])
+
+
+def peer(trusted, untrusted, groups):
+    x, y = torch.cat([trusted, untrusted]).flatten(1, 2).numpy(), np.arange(2 * len(trusted)) < len(trusted)
+    fold = assign_folds(len(trusted), len(untrusted), groups=groups).numpy()
+    # liblinear releases the GIL, so threads use all cores without copying the data.
+    scores = Parallel(n_jobs=-1, prefer="threads")(delayed(one_head)(x[:, head], y, fold) for head in range(x.shape[1]))
+    return torch.tensor(scores).view(trusted.shape[1:3])
+
+
+def compare(title, trusted, untrusted, groups):
+    jobs = {
+        "LinearSVC, all cores": lambda _: peer(trusted, untrusted, groups),
+        "ictlens": lambda _: train_probes(trusted, untrusted, groups=groups).accuracy,
+    }
+    seconds, outputs = race(jobs, 3)
+    gap = (outputs["ictlens"][0] - outputs["LinearSVC, all cores"][0]).abs()
+    shape = f"{gap.numel()} heads x {2 * len(trusted)} rows x {trusted.shape[-1]}"
+    report(f"{title}, {shape}; accuracies differ by at most {gap.max():.4f}, by {gap.mean():.5f} on average", seconds)
+
+
+print(hardware())
+model = HookedLVLM.from_pretrained(arguments.model, tiling=False)
+photos = pick(load_coco(arguments.instances, arguments.images), arguments.limit, 0)
+subjects = split(photos, detector=None, recipe=Recipe(), holdout=0, seed=0, progress=True).subjects
+levels = collect(model.shared_prefix(), subjects, recipe=Recipe(), seed=0, checkpoint=arguments.keep, progress=True)
+for name, pairs in levels.items():
+    compare(f"{name} level", pairs.trusted, pairs.untrusted, [image.digest for image in pairs.images])
+
+generator = torch.Generator().manual_seed(0)
+trusted, untrusted = torch.randn(2, 1500, 8, 32, 128, generator=generator)
+compare(
+    "a quarter of LLaVA's heads, synthetic", trusted + 0.3 * torch.rand(8, 32, 1, generator=generator), untrusted, None
+)
