@@ -16,9 +16,8 @@ cosine = torch.cosine_similarity(annotated.object.shift, detected.object.shift, 
 whole = torch.cosine_similarity(annotated.object.shift.flatten(), detected.object.shift.flatten(), dim=0)
 other_level = torch.cosine_similarity(annotated.object.shift, annotated.image.shift, dim=-1)
 top = annotated.object.top_heads(32)
-print(
-    f"objects found: {detected.object.n_pairs} of {detected.image.n_pairs} ({detected.object.n_pairs / detected.image.n_pairs:.1%})"
-)
+found, sought = detected.object.n_pairs, detected.image.n_pairs
+print(f"objects found: {found} of {sought} ({found / sought:.1%})")
 print(f"cosine of the object shifts: {whole:.3f} over all heads at once")
 print(f"  per head: median {cosine.median():.3f}, lowest {cosine.min():.3f}")
 print(f"  mean over the 32 best heads: {torch.stack([cosine[head] for head in top]).mean():.3f}")

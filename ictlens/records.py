@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,10 @@ class Record:
 
     def number(self, name: str) -> float:
         """A field that must hold a finite number, perhaps as text."""
-        value = self.get(name)
+        return self.as_number(name, self.get(name))
+
+    def as_number(self, name: str, value: Any) -> float:
+        """The same for a value within a field."""
         try:
             number = float(str(value))
         except ValueError:
@@ -62,12 +66,9 @@ class Record:
     def id(self, *names: str) -> int | str:
         """An identifier. 7, 7.0 and "7" are the same one."""
         value = self.get(*names)
-        if isinstance(value, float) and value.is_integer():
-            return int(value)
-        if isinstance(value, int) and not isinstance(value, bool):
-            return value
-        text = self.text(*names)
-        return int(text) if text.isdecimal() else text
+        text = str(value) if type(value) in (int, float) else self.text(*names)
+        whole = re.fullmatch(r"(-?[0-9]+)(\.0*)?", text)
+        return int(whole[1]) if whole else text
 
 
 def _key(name: str) -> str:

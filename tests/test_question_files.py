@@ -41,7 +41,7 @@ FORMS = {
     "csv": 'question_id,image,text,label\n1,a.jpg,"Is there a cat, or not?",yes\n2,é b.jpg,Is there a dog?,no\n',
     "spreadsheet": "\ufeffMy questions;;\r\n;;\r\nImage;Question;Label\r\n"
     "a.jpg;Is there a cat, or not?;TRUE\r\n;;\r\né b.jpg;Is there a dog?; No \r\n",
-    "tabs": "id\timage\ttext\tlabel\t\n1\ta.jpg\tIs there a cat, or not?\tYes\t\n2\té b.jpg\tIs there a dog?\t0\t\n",
+    "tabs": "id\timage\ttext\tlabel\t\n1.0\ta.jpg\tIs there a cat, or not?\tYes\t\n2\té b.jpg\tIs there a dog?\t0\t\n",
 }
 
 

@@ -86,7 +86,7 @@ def _boxes(row: Record, width: float, height: float) -> tuple[Box, ...]:
     bbox = row.get("bbox")
     if not isinstance(bbox, list) or len(bbox) != 4:
         raise row.error(f"bbox must be [x, y, width, height], not {bbox!r}")
-    x, y, w, h = (Record({"bbox": value}, row.source).number("bbox") for value in bbox)
+    x, y, w, h = (row.as_number("bbox", value) for value in bbox)
     if w < 0 or h < 0:
         raise row.error(f"box {bbox} has a negative width or height")
     if min(x, y) < -_SLACK or x + w > width + _SLACK or y + h > height + _SLACK:

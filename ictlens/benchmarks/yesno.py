@@ -1,6 +1,7 @@
 """Yes/no questions: how they are put, how replies are read, and POPE's metrics."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -44,7 +45,7 @@ def parse_answer(text: str) -> bool | None:
     >>> [parse_answer(text) for text in ("YES!", "There is no cat.", "A snowboard, I know.", "")]
     [True, False, None, None]
     """
-    match = _YES_OR_NO.search(text)
+    match = _YES_OR_NO.search(unicodedata.normalize("NFC", text))
     return match[1].lower() == "yes" if match else None
 
 

@@ -30,7 +30,15 @@ def text(value: object) -> str:
 def finish(figure: go.Figure, title: str, subtitle: str, *, height: int) -> go.Figure:
     return figure.update_layout(
         template="none",
-        title={"text": text(title), "subtitle": {"text": text(subtitle)}, "x": 0.02, "xanchor": "left"},
+        title={
+            "text": text(title),
+            "subtitle": {"text": text(subtitle)},
+            "x": 0.02,
+            "xanchor": "left",
+            "y": 1,
+            "yanchor": "top",
+            "pad": {"t": 30},
+        },
         font={"family": "system-ui, sans-serif", "size": 13, "color": "#1c2330"},
         height=height,
         margin={"t": 110, "l": 65, "r": 30, "b": 55},
