@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Option
 
 from ictlens.cli.options import Device, Dtype, Limit, Model, Pad, Seed, Tiling, load_model
 
@@ -56,10 +56,10 @@ def reproduce(
     """Run the paper's experiments under its protocol and under ours, beside its figures."""
     from ictlens.reproduction.plan import Plan
 
-    plan = Plan(data, mme, detector, transfer_from)
+    plan = Plan(data, mme, detector or Plan.detector, transfer_from)
     if dry_run:
         print(plan.checklist(model))
-        raise Exit(0)
+        return
     plan.require()
     hooked = load_model(model, dtype, device, tiling, pad)
     from ictlens.reproduction.run import reproduce

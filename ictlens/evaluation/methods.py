@@ -16,7 +16,7 @@ from ictlens.interventions import Shift
 
 WITH_STEERING = ("plain", "ict", "ict-image", "ict-object", "yes-bias", "random-shift")
 
-_ABLATIONS: dict[str, dict[str, float]] = {
+_ABLATIONS: dict[str, dict[str, Any]] = {
     "ict": {},
     "ict-image": {"beta": 0.0},
     "ict-object": {"alpha": 0.0},
@@ -75,7 +75,7 @@ def resolve(
     for item in dict.fromkeys(items):
         if not isinstance(item, str | Method):
             raise InputError(f"a method is a name, an ICT or a Method(name, shift), not a {type(item).__name__}")
-        methods.append(item if isinstance(item, Method) else _named(item, steering, transfer, seed))
+        methods.append(item if isinstance(item, Method) else named(item, steering, transfer=transfer, seed=seed))
     if len({method.name.lower() for method in methods}) < len(methods):
         raise InputError("two methods have the same name")
     return methods, steering
@@ -100,7 +100,8 @@ def check_name(name: str, *, has_steering: bool) -> None:
         raise InputError(f"method {name!r} needs fitted steering; pass steering= (--steering)")
 
 
-def _named(name: str, steering: ICT | None, transfer: bool, seed: int) -> Method:
+def named(name: str, steering: ICT | None, *, transfer: bool, seed: int) -> Method:
+    """The method that a name stands for."""
     check_name(name, has_steering=steering is not None)
     parts = name.split("+")
     vcd = VCD() if "vcd" in parts else None
@@ -110,7 +111,7 @@ def _named(name: str, steering: ICT | None, transfer: bool, seed: int) -> Method
     if steering and name == "yes-bias":
         return replace(method, yes_bias=steering.tuning.yes_bias, details={"yes_bias": steering.tuning.yes_bias})
     if steering and kind:
-        ict = replace(steering, setting=replace(steering.setting, **_ABLATIONS.get(kind, {})))  # type: ignore[arg-type]
+        ict = replace(steering, setting=replace(steering.setting, **_ABLATIONS.get(kind, {})))
         shift = ict.shift(transfer=transfer)
         shift = shift.randomised(seed=seed) if kind == "random-shift" else shift
         return replace(method, shift=shift, details=asdict(ict.setting))

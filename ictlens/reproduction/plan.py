@@ -32,7 +32,7 @@ class Plan:
 
     data: Path
     mme: str | None = None
-    detector: str | None = None
+    detector: str = DEFAULT_DETECTOR
     transfer_from: Path | None = None
 
     @cached_property
@@ -87,7 +87,7 @@ class Plan:
             f"{inputs.missing.get(name) or found[name]}"
             for name in (*SUBSETS, "photos to fit on", "MME", "transfer")
         ]
-        models = {"model": model, "detector (the paper's fit)": self.detector or DEFAULT_DETECTOR}
+        models = {"model": model, "detector (the paper's fit)": self.detector}
         for what, name in models.items():
             lines.append(f"found   {what}: {name}" if Path(name).exists() else f"needed  {what}: {name}, from the hub")
         return "\n".join(lines)

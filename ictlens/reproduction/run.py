@@ -1,6 +1,6 @@
 """Running the paper's experiments, under its protocol and under ours."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,17 +9,15 @@ from typing import Any
 from ictlens import viz
 from ictlens.benchmarks.pope import photos_of
 from ictlens.evaluation.folder import Folder
-from ictlens.evaluation.methods import WITH_STEERING, Method, resolve
+from ictlens.evaluation.methods import WITH_STEERING, Method, named
 from ictlens.evaluation.runner import evaluate
 from ictlens.ict import ICT
 from ictlens.models.hooked import HookedLVLM
 from ictlens.page import Page
-from ictlens.pairs.boxes import DEFAULT_DETECTOR
 from ictlens.pairs.load_detector import load_detector
 from ictlens.reproduction import paper, tables
 from ictlens.reproduction.latency import measure_latency
 from ictlens.reproduction.plan import CALIBRATION, Plan
-from ictlens.results import Results
 from ictlens.samples import pick
 from ictlens.store import remember, resumable
 from ictlens.sweeps import sweep
@@ -39,7 +37,7 @@ class _Protocol:
 
 
 _PAPER = _Protocol(
-    "paper's protocol",
+    "the paper's protocol",
     "paper",
     "fitted on POPE COCO-random's own photos with a detector's boxes, tuned over the paper's grid, asked with "
     "VCD's prompt, tested on all photos including the fitted ones, beside sampled baselines",
@@ -70,128 +68,129 @@ def reproduce(
     `limit` caps the photos per benchmark and per fit (a fit gets at least 8). The same call resumes.
     """
     plan.require()
-    inputs, other = plan.inputs, plan.transfer_from and ICT.load(plan.transfer_from)
+    other = plan.transfer_from and ICT.load(plan.transfer_from)
     if other:
         other.shift(transfer=True).check(model.id)
-    page, printed = Page(f"ICT reproduced on {model.cfg.model_name}"), list[Table | str]()
+    folder, run = Folder(out), _Run(model, plan, out, limit, seed, progress)
+    with folder.held({**model.shared_prefix().signature, "limit": str(limit), "seed": seed, "detector": plan.detector}):
+        run.preamble()
+        run.fit(folder)
+        run.pope()
+        if plan.inputs.mme:
+            run.mme()
+        if other and "transfer" not in plan.inputs.missing:
+            run.transfer(other)
+        run.sweep()
+        run.latency()
+        run.page.save(out / "index.html")
+    return run.printed
 
-    def show(*things: Table | str) -> None:
+
+class _Run:
+    """The experiments. Each adds its part to the page and to what is printed."""
+
+    def __init__(self, model: HookedLVLM, plan: Plan, out: Path, limit: int | None, seed: int, progress: bool) -> None:
+        self.model, self.plan, self.inputs, self.out = model, plan, plan.inputs, out
+        self.limit, self.seed, self.progress = limit, seed, progress
+        self.page = Page(f"ICT reproduced on {model.cfg.model_name}")
+        self.printed: list[Table | str] = []
+        self.fits: list[tuple[_Protocol, ICT]] = []
+
+    def _show(self, *things: Table | str) -> None:
         for thing in things:
-            page.table(thing) if isinstance(thing, Table) else page.text(thing)
-        printed.extend(things)
+            if isinstance(thing, Table):
+                self.page.table(thing)
+            else:
+                self.page.text(thing)
+        self.printed += things
 
-    folder = Folder(out)
-    with folder.held(
-        {
-            **model.shared_prefix().signature,
-            "limit": str(limit),
-            "seed": seed,
-            "detector": plan.detector or DEFAULT_DETECTOR,
+    def _each(self, what: str) -> Iterator[tuple[_Protocol, dict[str, Any]]]:
+        """Each protocol that has a fit, with the options that evaluate it."""
+        shared = {"limit": self.limit, "seed": self.seed, "progress": self.progress}
+        for protocol, ict in self.fits:
+            yield (
+                protocol,
+                {"steering": ict, "protocol": protocol.name, "out": self.out / protocol.name / what, **shared},
+            )
+
+    def preamble(self) -> None:
+        if self.limit:
+            caveat = (
+                f"A quick run on at most {self.limit} photos per benchmark: it checks the mechanics, and is no result."
+            )
+            self.page.text(caveat, notice=True)
+            self.printed.append(caveat)
+        self._show(*(f"Left out, {name}: {why}." for name, why in self.inputs.missing.items()))
+
+    def fit(self, folder: Folder) -> None:
+        """Each protocol's steering, read back if an earlier run finished it."""
+        self.page.heading("The fits")
+        calibration = photos_of(self.inputs.pope.get(CALIBRATION, []))
+        for protocol, photos in ((_PAPER, calibration), (_OURS, self.inputs.fit_photos)):
+            if not photos:
+                continue
+            file = self.out / protocol.name / "steering.safetensors"
+            if not file.exists():
+                photos = pick(photos, self.limit and max(self.limit, _FEWEST_FIT_PHOTOS), self.seed)
+                options = {"seed": self.seed, "progress": self.progress, **protocol.fit}
+                if protocol is _PAPER:
+                    options["detector"] = load_detector(self.plan.detector)
+                folder.begin()  # only now, so that a detector that will not load can still be changed
+                with resumable(file) as checkpoint:
+                    ICT.fit(self.model, photos, checkpoint=checkpoint, **options).save(file)
+            ict = ICT.load(file)
+            self.fits.append((protocol, ict))
+            self._show(f"Under {protocol.title}, ICT is {protocol.about}. Tuned setting: {ict.setting}.")
+            self.page.figure(viz.head_heatmap(ict))
+
+    def pope(self) -> None:
+        self.page.heading("POPE (Table 1)")
+        questions = self.inputs.pope.values()
+        results = {
+            protocol.title: evaluate(self.model, questions, methods=[*WITH_STEERING, *protocol.baselines], **options)
+            for protocol, options in self._each("pope")
         }
-    ):
-        fits = _fits(model, plan, folder, limit and max(limit, _FEWEST_FIT_PHOTOS), seed, progress)
-        show(*(f"Left out, {name}: {why}." for name, why in inputs.missing.items()))
-        if limit:
-            show(f"A quick run on at most {limit} photos per benchmark: it checks the mechanics, and is no result.")
+        self._show(*tables.pope_tables("Table 1", results))
+        for title, each in results.items():
+            self.printed += [f"Under {title}, {verdict}" for verdict in each.verdicts()]
+            self.page.heading(f"POPE in full, under {title}")
+            self.page.results(each)
 
-        def run(job: Callable[..., Results], what: str, questions: Any, **options: Any) -> dict[str, Results]:
-            shared = {"limit": limit, "seed": seed, "progress": progress}
-            return {
-                protocol.title: job(
-                    model,
-                    questions,
-                    steering=ict,
-                    protocol=protocol.name,
-                    out=out / protocol.name / what,
-                    **shared,
-                    **{name: option(protocol) for name, option in options.items()},
-                )
-                for protocol, ict in fits
-            }
+    def mme(self) -> None:
+        self.page.heading("MME (Figure 3)")
+        for protocol, options in self._each("mme"):
+            results = evaluate(self.model, self.inputs.mme, methods=["ict", *protocol.baselines[:2]], **options)
+            self._show(tables.mme_table(protocol.title, results))
+            self.page.figure(viz.mme_radar(results))
+        self._show(paper.MME_NOTE)
 
-        page.heading("The fits")
-        for protocol, ict in fits:
-            show(f"Under {protocol.title}, ICT is {protocol.about}. Tuned setting: {ict.setting}.")
-            page.figure(viz.head_heatmap(ict))
+    def transfer(self, other: ICT) -> None:
+        self.page.heading("Transfer (Table 3)")
+        shift = other.shift(transfer=True)
+        borrowed = [Method("transfer", shift), Method("transfer-random", shift.randomised(seed=self.seed))]
+        gqa = [questions for name, questions in self.inputs.pope.items() if name.startswith("gqa")]
+        results = {
+            protocol.title: evaluate(self.model, gqa, methods=["ict", *borrowed], **options)
+            for protocol, options in self._each("transfer")
+        }
+        self._show(f"Steering from {other.model} at {other.setting}, beside a random shift of its size.")
+        self._show(*tables.pope_tables("Table 3", results))
 
-        page.heading("POPE (Table 1)")
-        pope = run(evaluate, "pope", inputs.pope.values(), methods=lambda each: [*WITH_STEERING, *each.baselines])
-        show(*tables.pope_tables("Table 1", pope))
-        for title, results in pope.items():
-            printed.extend(f"Under {title}, {verdict}" for verdict in results.verdicts())
-            page.text(f"Under {title}, with intervals:")
-            page.results(results)
+    def sweep(self) -> None:
+        self.page.heading("Strength and number of heads (Figure 6)")
+        for protocol, options in self._each("sweep"):
+            self.page.text(f"Under {protocol.title}:")
+            self.page.figure(viz.sweep_curves(sweep(self.model, next(iter(self.inputs.pope.values())), **options)))
+        self._show(paper.SWEEP_NOTE)
 
-        if inputs.mme:
-            page.heading("MME (Figure 3)")
-            for title, results in run(
-                evaluate, "mme", inputs.mme, methods=lambda each: ["ict", *each.baselines[:2]]
-            ).items():
-                show(tables.mme_table(title, results))
-                page.figure(viz.mme_radar(results))
-            show(paper.MME_NOTE)
-
-        if other and "transfer" not in inputs.missing:
-            page.heading("Transfer (Table 3)")
-            shift = other.shift(transfer=True)
-            methods = [
-                "plain",
-                "ict",
-                Method("transfer", shift),
-                Method("transfer-random", shift.randomised(seed=seed)),
-            ]
-            subsets = [questions for name, questions in inputs.pope.items() if name.startswith("gqa")]
-            show(f"Steering from {other.model} at {other.setting}, beside a random shift of its size.")
-            show(*tables.pope_tables("Table 3", run(evaluate, "transfer", subsets, methods=lambda _: methods)))
-
-        page.heading("Strength and number of heads (Figure 6)")
-        for title, results in run(sweep, "sweep", next(iter(inputs.pope.values()))).items():
-            page.text(f"Under {title}:")
-            page.figure(viz.sweep_curves(results))
-        show(paper.SWEEP_NOTE)
-
-        page.heading("Latency (Table 2)")
-        show(_latency(model, fits[-1][1], plan, out, limit, progress))
-        page.save(out / "index.html")
-    return printed
-
-
-def _fits(
-    model: HookedLVLM, plan: Plan, folder: Folder, limit: int | None, seed: int, progress: bool
-) -> list[tuple[_Protocol, ICT]]:
-    """Each protocol's steering, read back if an earlier run finished it."""
-    inputs, fits = plan.inputs, []
-    for protocol, photos in (
-        (_PAPER, photos_of(inputs.pope.get(CALIBRATION, []))),
-        (_OURS, inputs.fit_photos),
-    ):
-        file = Path(str(folder.path)) / protocol.name / "steering.safetensors"
-        if photos and not file.exists():
-            detector = load_detector(plan.detector or DEFAULT_DETECTOR) if protocol is _PAPER else None
-            folder.begin()
-            with resumable(file) as checkpoint:
-                options: dict[str, Any] = {
-                    "detector": detector,
-                    "seed": seed,
-                    "checkpoint": checkpoint,
-                    "progress": progress,
-                }
-                ICT.fit(model, pick(photos, limit, seed), **options, **protocol.fit).save(file)
-        if photos:
-            fits.append((protocol, ICT.load(file)))
-    return fits
-
-
-def _latency(model: HookedLVLM, ict: ICT, plan: Plan, out: Path, limit: int | None, progress: bool) -> Table:
-    if not ict.shift().heads:  # tuning chose no steering, which would time nothing
-        ict = replace(ict, setting=ict.grid()[0])
-    methods = [
-        method
-        for method in resolve(list(paper.LATENCY_MS), ict, transfer=False, seed=0)[0]
-        if method.name in paper.LATENCY_MS
-    ]
-    images = list(dict.fromkeys(question.image for question in next(iter(plan.inputs.pope.values()))))
-    images, device = images[: min(_TIMED_PHOTOS, limit or _TIMED_PHOTOS)], str(model.cfg.device)
-    work = partial(measure_latency, model.shared_prefix(), methods, images, paper.LATENCY_TOKENS, progress=progress)
-    measured = remember(out / "latency", device, work)
-    return tables.latency_table(measured, device)
+    def latency(self) -> None:
+        self.page.heading("Latency (Table 2)")
+        ict = self.fits[-1][1]
+        if not ict.shift().heads:  # tuning chose no steering, which would time nothing
+            ict = replace(ict, setting=ict.grid()[0])
+        methods = [named(name, ict, transfer=False, seed=self.seed) for name in paper.LATENCY_MS]
+        images = list(dict.fromkeys(question.image for question in next(iter(self.inputs.pope.values()))))
+        images, device = images[: self.limit][:_TIMED_PHOTOS], str(self.model.cfg.device)
+        path = self.model.shared_prefix()
+        work = partial(measure_latency, path, methods, images, paper.LATENCY_TOKENS, progress=self.progress)
+        self._show(tables.latency_table(remember(self.out / "latency", device, work), device))

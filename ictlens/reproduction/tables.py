@@ -3,8 +3,15 @@
 from collections.abc import Mapping, Sequence
 
 from ictlens.reproduction import paper
-from ictlens.results import Results, cell
+from ictlens.results import Results, Row, cell
 from ictlens.tables import Table
+
+
+def _pope_cell(row: Row | None) -> str:
+    if row is None:
+        return ""
+    parsed = f" ({row['parsed']:.0%} parsed)" if row["parsed"] < 0.995 else ""
+    return f"{cell(row, 'accuracy')} / {cell(row, 'f1')}{parsed}"
 
 
 def pope_tables(title: str, results: Mapping[str, Results]) -> list[Table]:
@@ -16,12 +23,7 @@ def pope_tables(title: str, results: Mapping[str, Results]) -> list[Table]:
         cells = [
             [
                 method,
-                *(
-                    f"{cell(row, 'accuracy')} / {cell(row, 'f1')}"
-                    if (row := rows.get((protocol, benchmark, method)))
-                    else ""
-                    for protocol in results
-                ),
+                *(_pope_cell(rows.get((protocol, benchmark, method))) for protocol in results),
                 *(published.get((model, benchmark, method), "") for model in paper.MODELS),
             ]
             for method in dict.fromkeys(key[2] for key in rows if key[1] == benchmark)
