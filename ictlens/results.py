@@ -21,6 +21,8 @@ _COLUMNS = {
     "score": "score",
     "accuracy": "accuracy",
     "accuracy_plus": "acc+",
+    "precision": "precision",
+    "recall": "recall",
     "f1": "F1",
     "chair_s": "CHAIRs",
     "chair_i": "CHAIRi",
@@ -129,6 +131,8 @@ def _table(benchmark: str, rows: list[Row]) -> Table:
     metrics = [name for name in _COLUMNS if any(name in row for row in rows)]
     gaps = {f"{lead}_{suffix}": f"vs {baseline}" for suffix, baseline in BASELINES.items()}
     gaps = {name: title for name, title in gaps.items() if any(name in row for row in rows)}
+    if gaps:  # to keep the table narrow enough for a terminal
+        metrics = [name for name in metrics if name not in ("precision", "recall")]
     cells = [
         [
             row["method"],

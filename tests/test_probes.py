@@ -94,6 +94,13 @@ def test_shifts_equal_their_formulas():
     close(mean_shift(trusted, untrusted, scale="spread").vectors[2, 1], direction * float(spread))
 
 
+def test_on_another_librarys_hook_point_a_shift_moves_the_last_position():
+    vectors = sides()[0, 0]
+    _, hook = Shift(vectors).hooks(2)[1]
+    moved = hook(torch.zeros(2, 4, 5, 8), hook=object())
+    assert not moved[:, :-1].any() and torch.equal(moved[0, -1], 2 * vectors[1])
+
+
 def test_a_random_shift_keeps_heads_and_norms_only():
     shift = Shift(sides()[0, 0]).keep([(0, 1), (2, 2)])
     control = shift.randomised(seed=1)

@@ -14,7 +14,7 @@ from transformer_lens.hook_points import HookPoint
 from transformers import DynamicCache
 
 from ictlens.errors import InputError
-from ictlens.heads import hook_name
+from ictlens.heads import Site, hook_name
 from ictlens.interventions import FwdHooks, Shift
 from ictlens.models.hookable import Hookable
 from ictlens.models.kernels import fast_linear
@@ -80,6 +80,7 @@ class TokenTree:
 
     def __init__(self, machine: Machine, cache: DynamicCache, roots: list[Node]) -> None:
         self.machine, self._cache, self.roots = machine, cache, roots
+        self._tables: dict[Site, tuple[tuple[Shift, ...], dict[int, Tensor]]] = {}
 
     @classmethod
     def prefill(cls, machine: Machine, encoded: dict[str, Any], shift: Shift | None = None) -> "TokenTree":
@@ -153,7 +154,7 @@ class TokenTree:
         def read(activation: Tensor, hook: HookPoint) -> None:
             kept.append(activation.movedim(hook.pos_dim or 1, 1)[0, last].to(device))
 
-        with machine.running([*_steering([shift for _, _, shift in new]), *((name, read) for name in keep)]):
+        with machine.running([*self._steering([shift for _, _, shift in new]), *((name, read) for name in keep)]):
             hidden = machine.parts.decoder(
                 input_ids=torch.tensor([[token for _, token, _ in new]], device=device),
                 position_ids=torch.tensor([[parent.position for parent, _, _ in new]], device=device),
@@ -179,20 +180,22 @@ class TokenTree:
             return {"full_attention": mask(None), "sliding_attention": mask(window)}
         return mask(None if kinds else window)
 
-
-def _steering(per_token: list[Shift | None]) -> FwdHooks:
-    """One add per layer that gives every token its own shift."""
-    hooks: FwdHooks = []
-    for site in {shift.site for shift in per_token if shift}:
-        shifts = [shift for shift in dict.fromkeys(per_token) if shift and shift.site == site]
-        rows: dict[Shift | None, int] = {shift: row for row, shift in enumerate(shifts, 1)}
-        index = torch.tensor([rows.get(shift, 0) for shift in per_token])
-        table = torch.stack([shift.vectors.flatten(1) for shift in shifts], dim=1)
-        table = torch.nn.functional.pad(table, (0, 0, 1, 0))  # row 0 is for unsteered tokens
-        layers = table.flatten(1).any(1).nonzero()[:, 0].tolist()
-        hooks += [(hook_name(site, layer), partial(_add_rows, table[layer], index)) for layer in layers]
-    return hooks
+    def _steering(self, per_token: list[Shift | None]) -> FwdHooks:
+        """One add per layer that gives every token its own shift."""
+        parts, hooks = self.machine.parts, FwdHooks()
+        for site in {shift.site for shift in per_token if shift}:
+            shifts = tuple(shift for shift in dict.fromkeys(per_token) if shift and shift.site == site)
+            if self._tables.get(site, [()])[0] != shifts:  # decoding asks for the same ones step after step
+                table = torch.stack([shift.vectors.flatten(1) for shift in shifts], dim=1)
+                table = torch.nn.functional.pad(table, (0, 0, 1, 0))  # row 0 is for unsteered tokens
+                layers = table.flatten(1).any(1).nonzero()[:, 0].tolist()
+                self._tables[site] = shifts, {layer: table[layer].to(parts.device, parts.dtype) for layer in layers}
+            rows: dict[Shift | None, int] = {shift: row for row, shift in enumerate(shifts, 1)}
+            index = torch.tensor([rows.get(shift, 0) for shift in per_token], device=parts.device)
+            tables = self._tables[site][1]
+            hooks += [(hook_name(site, layer), partial(_add_rows, tables[layer], index)) for layer in tables]
+        return hooks
 
 
 def _add_rows(table: Float[Tensor, "shift width"], index: Int[Tensor, "token"], x: Tensor, hook: HookPoint) -> Tensor:
-    return x + table.to(x)[index].view_as(x)
+    return x + table[index].to(x).view_as(x)
