@@ -1,6 +1,7 @@
 """ICT (Chen et al., arXiv 2411.15268) as one object: fit it, look at it, steer with it, store it."""
 
 import math
+import operator
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -146,10 +147,14 @@ class ICT:
         positions: Positions | None = None,
     ) -> "ICT":
         """The same fit at another setting. What is left out stays, except that beta follows a given alpha."""
-        beta = alpha if beta is None else beta
-        given = {"alpha": alpha, "beta": beta, "top_k": top_k, "positions": positions}
-        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-        return replace(self, setting=replace(self.setting, **changes))
+        now, beta = self.setting, alpha if beta is None else beta
+        setting = Setting(
+            float(now.alpha if alpha is None else alpha),
+            float(now.beta if beta is None else beta),
+            operator.index(now.top_k if top_k is None else top_k),
+            positions or now.positions,
+        )
+        return replace(self, setting=setting)
 
     def shift(
         self,
@@ -166,11 +171,9 @@ class ICT:
         any of the same shape does.
         """
         setting = self.at(alpha, beta, top_k, positions=positions).setting
+        about = (setting.positions, None if transfer else self.model, self.origin.recipe.site, self.origin.seen)
         image, object_ = (
-            Shift(level.shift, setting.positions, None if transfer else self.model, self.origin.recipe.site).keep(
-                level.top_heads(setting.top_k)
-            )
-            for level in (self.image, self.object)
+            Shift(level.shift, *about).keep(level.top_heads(setting.top_k)) for level in (self.image, self.object)
         )
         return setting.alpha * image + setting.beta * object_
 
@@ -222,7 +225,7 @@ def _checked(grid: Grid, n_heads: int | None) -> Grid:
         if grid not in ("scaled", "paper"):
             raise InputError(f"unknown grid {grid!r}; choose 'scaled', 'paper' or a list of (alpha, top_k)")
         return grid
-    pairs = [(float(alpha), top_k) for alpha, top_k in grid]
+    pairs = [(float(alpha), operator.index(top_k)) for alpha, top_k in grid]
     for alpha, top_k in pairs:
         if not (math.isfinite(alpha) and 1 <= top_k <= (n_heads or top_k)):
             raise InputError(f"the grid has alpha={alpha}, top_k={top_k}; top_k runs from 1 to {n_heads}")

@@ -41,6 +41,8 @@ class Shift:
     """The model that it was measured on, which alone accepts it; None if any of this shape may."""
     site: Site = "z"
     """With `attn_out`, a "head" is a slice of the attention layer's output, as in the authors' code."""
+    seen: frozenset[str] = frozenset()
+    """The `ImageId.keys` of the photos that it was made from, which `evaluate` leaves out."""
 
     def __post_init__(self) -> None:
         if self.vectors.ndim != 3:
@@ -96,7 +98,8 @@ class Shift:
             raise InputError(f"cannot add {self} and {other}: their shapes and positions must agree")
         if self.model and other.model:
             other.model.require(self.model)
-        return replace(self, vectors=self.vectors + other.vectors, model=self.model or other.model)
+        vectors = self.vectors + other.vectors
+        return replace(self, vectors=vectors, model=self.model or other.model, seen=self.seen | other.seen)
 
     def __sub__(self, other: "Shift") -> "Shift":
         return self + -other

@@ -1,6 +1,7 @@
 """The values that a fit produces."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from jaxtyping import Float
@@ -64,6 +65,11 @@ class Origin:
     tuning_images: tuple[ImageId, ...] = field(repr=False)
     skipped: dict[str, int]
     """How many photos or objects were passed over, by reason."""
+
+    @cached_property
+    def seen(self) -> frozenset[str]:
+        """The `ImageId.keys` of all photos that were fitted or tuned on."""
+        return frozenset(key for image in (*self.fit_images, *self.tuning_images) for key in image.keys)
 
 
 @dataclass(frozen=True)

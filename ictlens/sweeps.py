@@ -1,6 +1,6 @@
 """Scoring many settings of alpha, beta and K in about one pass."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -20,9 +20,9 @@ def sweep(
     questions: Iterable[Any],
     steering: ICT,
     *,
-    alphas: Sequence[float] | None = None,
-    betas: Sequence[float] | None = None,
-    top_ks: Sequence[int] | None = None,
+    alphas: Iterable[Any] | None = None,
+    betas: Iterable[Any] | None = None,
+    top_ks: Iterable[Any] | None = None,
     transfer: bool = False,
     **options: Any,
 ) -> Results:
@@ -35,6 +35,7 @@ def sweep(
     benchmarks = by_benchmark(questions)
     if not all(items[0].task.yes_no for items in benchmarks.values()):
         raise InputError("a sweep takes yes/no questions only")
+    top_ks, alphas, betas = ([] if given is None else list(given) for given in (top_ks, alphas, betas))
     top_ks = top_ks or sorted({setting.top_k for setting in steering.grid()})
     unit = steering.unit_alpha(top_ks[len(top_ks) // 2])
     alphas = alphas or [float(f"{strength * unit:.2g}") for strength in _STRENGTHS]

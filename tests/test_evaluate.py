@@ -112,8 +112,9 @@ def test_photos_that_the_steering_has_seen_are_left_out_under_any_name(model, ic
     results = run(model, [*seen, renamed, *questions], steering=ict)
     assert {row["n"] for row in results.rows} == {len(questions)}
     assert "17 photos that the steering was fitted or tuned on were left out" in str(results)
-    with pytest.raises(InputError, match="none is left to test on"):
-        run(model, seen, steering=ict)
+    for options in ({"steering": ict}, {"methods": [Method("mine", -ict.shift())]}):
+        with pytest.raises(InputError, match="none is left to test on"):
+            run(model, seen, **options)
     assert run(model, seen, steering=ict, protocol="paper").rows[0]["n"] == len(seen)
 
 
@@ -198,7 +199,9 @@ def test_bad_options_name_their_cause(model, questions, options, cause):
 
 
 def test_a_sweep_equals_one_evaluation_per_setting(model, ict, questions):
-    results = sweep(model, questions, ict, alphas=[-2, 0, 3], betas=[0, 3], top_ks=[2, 4], progress=False)
+    results = sweep(
+        model, questions, ict, alphas=torch.tensor([-2.0, 0, 3]).numpy(), betas=[0, 3], top_ks=[2, 4], progress=False
+    )
     assert len(results.rows) == 2 + 12
     for alpha, beta, top_k in ((-2, 3, 2), (3, 0, 4), (0, 0, 2)):
         alone = run(model, questions, methods=[ict.at(alpha, beta, top_k)], max_new_tokens=1).row("ict")

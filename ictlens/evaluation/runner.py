@@ -84,7 +84,9 @@ def evaluate(
     for method in chosen:
         path.canonical(method.shift)
 
-    benchmarks, ids, notes = _select(by_benchmark(questions), steering, protocol == "disjoint", limit)
+    seen = frozenset[str]().union(*(method.shift.seen for method in chosen if method.shift))
+    seen |= steering.origin.seen if steering else frozenset()
+    benchmarks, ids, notes = _select(by_benchmark(questions), seen, protocol == "disjoint", limit)
     for item in (item for items in benchmarks.values() for item in items):
         with located(item.source):
             path.suffix(item.prompt(prompt))
@@ -112,11 +114,9 @@ def evaluate(
 
 
 def _select(
-    benchmarks: Mapping[str, list[Item]], steering: ICT | None, disjoint: bool, limit: int | None
+    benchmarks: Mapping[str, list[Item]], seen: frozenset[str], disjoint: bool, limit: int | None
 ) -> tuple[dict[str, list[Item]], dict[Path, ImageId], list[str]]:
     """The items to ask, their checked images, and notes on what was left out."""
-    used = (*steering.origin.fit_images, *steering.origin.tuning_images) if steering else ()
-    seen = {key for image in used for key in image.keys}
     ids: dict[Path, ImageId] = {}
     selected, notes = {}, []
     for name, items in benchmarks.items():
@@ -160,10 +160,13 @@ def _jobs(
                 "decoding": repr(decoder),
                 **asdict(task),
                 "steering": method.shift and method.shift.digest,
+                "yes_bias": method.yes_bias,
                 **method.details,
             }
             file = folder.answer_file(benchmark, method.name + f"#{repeat}" * (len(method.decoders) > 1), settings)
             jobs.append(_Job(benchmark, method, decoder, task, file))
+    if not jobs:
+        raise InputError(f"{benchmark}: a yes-bias applies to yes/no questions only")
     return jobs
 
 

@@ -41,7 +41,7 @@ def finish(figure: go.Figure, title: str, subtitle: str, *, height: int) -> go.F
         },
         font={"family": "system-ui, sans-serif", "size": 13, "color": "#1c2330"},
         height=height,
-        margin={"t": 110, "l": 65, "r": 30, "b": 55},
+        margin={"t": 110, "l": 65, "r": 30, "b": 70},
         paper_bgcolor="white",
         plot_bgcolor="white",
     )
