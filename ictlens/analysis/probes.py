@@ -111,19 +111,20 @@ def _held_out_scores(
     x: Float[Tensor, "head row d_head"], y: Bool[Tensor, "row"], train: Bool[Tensor, "row"], estimator: Any
 ) -> Float[Tensor, "head held_out"]:
     """Positive where the probe says trusted."""
+    seen, unseen = (x.index_select(1, rows.nonzero()[:, 0]) for rows in (train, ~train))
     if estimator is None:
-        weights = fit_svms(torch.nn.functional.pad(x[:, train], (0, 1), value=1.0), y[train] * 2.0 - 1)
-        return (weights[:, None, :-1] @ x[:, ~train].mT)[:, 0] + weights[:, -1:]
+        weights = fit_svms(torch.nn.functional.pad(seen, (0, 1), value=1.0), y[train] * 2.0 - 1)
+        return (weights[:, None, :-1] @ unseen.mT)[:, 0] + weights[:, -1:]
 
     from sklearn.base import clone
 
     scores = []
-    for seen, unseen in zip(x[:, train].cpu().numpy(), x[:, ~train].cpu().numpy(), strict=True):
-        probe = clone(estimator).fit(seen, y[train].cpu().numpy())
+    for fitted, scored in zip(seen.cpu().numpy(), unseen.cpu().numpy(), strict=True):
+        probe = clone(estimator).fit(fitted, y[train].cpu().numpy())
         if hasattr(probe, "decision_function"):
-            scores.append(torch.as_tensor(probe.decision_function(unseen)))
+            scores.append(torch.as_tensor(probe.decision_function(scored)))
         else:
-            scores.append(torch.as_tensor(probe.predict_proba(unseen)[:, 1] - 0.5))
+            scores.append(torch.as_tensor(probe.predict_proba(scored)[:, 1] - 0.5))
     return torch.stack(scores).to(x)
 
 

@@ -19,10 +19,11 @@ def fit_svms(x: Float[Tensor, "problem row feature"], y: Float[Tensor, "row"]) -
     solution = signed.new_zeros(n_problems, n_features)
     live = torch.arange(n_problems, device=x.device)
     weights, slack = solution.clone(), torch.ones_like(signed[..., 0])
-    sizes = _STEP_SIZES.to(signed)
+    sizes, identity = _STEP_SIZES.to(signed), torch.eye(n_features).to(signed)
+    hessian = torch.baddbmm(identity, signed.mT, signed, alpha=2)
     for _ in range(_MAX_STEPS):
         gradient = weights - 2 * (slack.relu()[:, None] @ signed)[:, 0]
-        factor, failed = torch.linalg.cholesky_ex(_hessian(signed, slack > 0))
+        factor, failed = torch.linalg.cholesky_ex(hessian)
         if failed.any() and x.dtype != torch.float64:  # features too large for float32's precision
             return fit_svms(x.double(), y.double()).to(x.dtype)
         step = -torch.cholesky_solve(gradient[..., None], factor)[..., 0]
@@ -35,12 +36,21 @@ def fit_svms(x: Float[Tensor, "problem row feature"], y: Float[Tensor, "row"]) -
         weights, previous, slack = weights + size * step, slack, slack - size * change
         solution[live] = weights
 
-        settled = (best == 0) & ((slack > 0) == (previous > 0)).all(1)
+        inside = (slack > 0).to(signed)
+        crossed = inside - (previous > 0).to(signed)
+        settled = (best == 0) & ~crossed.any(1)
         going = ~settled & (before - after > 1e-7 * before)
         if not going.any():
             break
         if not going.all():
-            live, signed, weights, slack = live[going], signed[going], weights[going], slack[going]
+            kept = going.nonzero()[:, 0]
+            state = (live, signed, weights, slack, inside, crossed, hessian)
+            live, signed, weights, slack, inside, crossed, hessian = (part.index_select(0, kept) for part in state)
+        # Only rows inside the margin count. Either few of them are left, or few have crossed it.
+        if inside.sum(1).max() <= 2 * crossed.count_nonzero(1).max():
+            hessian = identity + _outer_sum(signed, 2 * inside)
+        else:
+            hessian = hessian + _outer_sum(signed, 2 * crossed)
     return solution
 
 
@@ -48,10 +58,11 @@ def _loss(weights: Float[Tensor, "*batch feature"], slack: Float[Tensor, "*batch
     return weights.square().sum(-1) / 2 + slack.relu().square().sum(-1)
 
 
-def _hessian(signed: Float[Tensor, "problem row feature"], inside: Tensor) -> Float[Tensor, "problem feature feature"]:
-    """Only rows inside the margin count, and after the first steps they are few."""
-    if not inside.all():
-        kept, index = inside.to(signed.dtype).topk(int(inside.sum(1).max()), dim=1, sorted=False)
-        signed = signed[torch.arange(len(signed), device=signed.device)[:, None], index].mul_(kept[..., None])
-    identity = torch.eye(signed.shape[-1], dtype=signed.dtype, device=signed.device)
-    return torch.baddbmm(identity, signed.mT, signed, alpha=2)
+def _outer_sum(
+    rows: Float[Tensor, "problem row feature"], weights: Float[Tensor, "problem row"]
+) -> Float[Tensor, "problem feature feature"]:
+    """The weighted sum of each row's outer product with itself, touching only rows whose weight is not 0."""
+    index = weights.abs().topk(int(weights.count_nonzero(1).max()), dim=1, sorted=False).indices
+    flat = index + rows.shape[1] * torch.arange(len(rows), device=rows.device)[:, None]
+    rows = rows.flatten(0, 1).index_select(0, flat.flatten()).unflatten(0, flat.shape)
+    return (rows * weights.gather(1, index)[..., None]).mT @ rows
