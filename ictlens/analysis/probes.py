@@ -15,7 +15,7 @@ from ictlens.analysis.svm import fit_svms
 from ictlens.errors import InputError
 from ictlens.heads import Head
 
-_VALUES_PER_SOLVE = {"cpu": 2**21}  # what stays in a CPU's cache; other devices take far more
+_VALUES_PER_SOLVE = {"cpu": 2**20}  # what stays in a CPU's cache; other devices take far more
 
 
 @dataclass(frozen=True, eq=False, repr=False)

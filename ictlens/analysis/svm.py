@@ -23,10 +23,10 @@ def fit_svms(x: Float[Tensor, "problem row feature"], y: Float[Tensor, "row"]) -
     hessian = torch.baddbmm(identity, signed.mT, signed, alpha=2)
     for _ in range(_MAX_STEPS):
         gradient = weights - 2 * (slack.relu()[:, None] @ signed)[:, 0]
-        factor, failed = torch.linalg.cholesky_ex(hessian)
+        factor, failed = torch.linalg.cholesky_ex(hessian, upper=True)  # several times faster than lower in MKL
         if failed.any() and x.dtype != torch.float64:  # features too large for float32's precision
             return fit_svms(x.double(), y.double()).to(x.dtype)
-        step = -torch.cholesky_solve(gradient[..., None], factor)[..., 0]
+        step = -torch.cholesky_solve(gradient[..., None], factor, upper=True)[..., 0]
         change = (step[:, None] @ signed.mT)[:, 0]
 
         before = _loss(weights, slack)
