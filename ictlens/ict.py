@@ -116,22 +116,18 @@ class ICT:
         )
         return replace(ict, setting=setting, tuning=tuning)
 
-    def unit_alpha(self, top_k: int) -> float:
-        """The alpha = beta at which the shift is as long as the outputs of the heads that it moves."""
+    def alpha_for(self, strength: float, top_k: int) -> float:
+        """The alpha = beta, to two digits, that makes the shift `strength` times as long as its heads' outputs."""
         vectors = self.shift(1, 1, top_k).vectors
-        length = float(vectors.norm())
-        return float(self.image.norm[vectors.any(-1)].norm()) / length if length else 0.0
+        length, outputs = float(vectors.norm()), float(self.image.norm[vectors.any(-1)].norm())
+        return float(f"{strength * outputs / length:.2g}") if length else 0.0
 
     def grid(self, grid: Grid = "scaled") -> list[Setting]:
         """The settings that a grid stands for on this model, the gentlest first."""
         total = self.image.accuracy.numel()
         if grid == "scaled":
-            units = {
-                top_k: self.unit_alpha(top_k) for top_k in (max(1, round(share * total)) for share in _HEAD_SHARES)
-            }
-            grid = [
-                (float(f"{strength * unit:.2g}"), top_k) for strength in _STRENGTHS for top_k, unit in units.items()
-            ]
+            counts = [max(1, round(share * total)) for share in _HEAD_SHARES]
+            grid = [(self.alpha_for(strength, top_k), top_k) for strength in _STRENGTHS for top_k in counts]
         elif grid == "paper":
             grid = [(alpha, min(top_k, total)) for alpha, top_k in _PAPER_GRID]
         assert not isinstance(grid, str)
@@ -214,6 +210,10 @@ class ICT:
                 f"photos; {tuning.trials[0]['accuracy']:.1%} right unsteered, {best_accuracy:.1%} at best; "
                 f"yes-bias {tuning.yes_bias:+.2f}"
             )
+            if not (self.setting.alpha or self.setting.beta):
+                lines.append(
+                    "a setting is chosen only for a gain beyond luck; hooks(alpha=..., top_k=...) steers all the same"
+                )
         else:
             lines.append("tuning: none, since no held-back photo had both a present and an absent object")
         lines += [f"skipped: {reason}: {count}" for reason, count in origin.skipped.items()]

@@ -37,8 +37,7 @@ def sweep(
         raise InputError("a sweep takes yes/no questions only")
     top_ks, alphas, betas = ([] if given is None else list(given) for given in (top_ks, alphas, betas))
     top_ks = top_ks or sorted({setting.top_k for setting in steering.grid()})
-    unit = steering.unit_alpha(top_ks[len(top_ks) // 2])
-    alphas = alphas or [float(f"{strength * unit:.2g}") for strength in _STRENGTHS]
+    alphas = alphas or [steering.alpha_for(strength, top_ks[len(top_ks) // 2]) for strength in _STRENGTHS]
     variants = {
         f"alpha={alpha:g},beta={beta:g},top_k={top_k}": steering.at(alpha, beta, top_k)
         for top_k in top_ks

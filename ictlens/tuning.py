@@ -1,5 +1,6 @@
 """Choosing alpha, K and the yes-bias on photos that were held back from the fit."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -7,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Bool
 
 from ictlens.benchmarks.base import Answer
 from ictlens.benchmarks.yesno import Question, YesNoScorer
@@ -34,7 +36,8 @@ def tune(
 ) -> tuple[Setting, Tuning]:
     """The most accurate candidate, judged by the first token of its answers. The earlier one wins a tie.
 
-    The first candidate must be no steering; its margins give the yes-bias.
+    The first candidate must be no steering. Another replaces it only with a gain that is unlikely to be
+    luck, and its margins give the yes-bias.
     """
     settings, shifts = list(candidates), list(candidates.values())
     if not questions:
@@ -61,7 +64,8 @@ def tune(
             kept += [Answer(*reply) for reply in new]
 
     asked = [question for group in by_image.values() for question in group]
-    rows = [YesNoScorer(asked, replies).row() for replies in answers]
+    scorers = [YesNoScorer(asked, replies) for replies in answers]
+    rows = [scorer.row() for scorer in scorers]
     trials = tuple(
         {
             **asdict(setting),
@@ -70,8 +74,15 @@ def tune(
         for setting, row in zip(settings, rows, strict=True)
     )
     bias = best_bias([answer.margin or 0.0 for answer in answers[0]], [question.label for question in asked])
-    best = max(range(len(settings)), key=lambda index: rows[index]["accuracy"])
+    trusted = [index for index, scorer in enumerate(scorers) if _clearly_better(scorer.right, scorers[0].right)]
+    best = max([0, *trusted], key=lambda index: rows[index]["accuracy"])
     return settings[best], Tuning(bias, len(asked), asked[0].benchmark, trials)
+
+
+def _clearly_better(right: Bool[np.ndarray, "question"], baseline: Bool[np.ndarray, "question"]) -> bool:
+    """A sign test at two standard errors. On few photos, one lucky answer could else pick a ruinous setting."""
+    gained, lost = int((right & ~baseline).sum()), int((baseline & ~right).sum())
+    return gained - lost > 2 * math.sqrt(gained + lost)
 
 
 def best_bias(margins: Sequence[float], labels: Sequence[bool]) -> float:

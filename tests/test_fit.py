@@ -125,7 +125,7 @@ def test_a_fit_depends_on_its_seed_but_not_on_the_order_of_photos(model, photos,
     assert not torch.equal(fit(model, photos, seed=1).image.shift, ict.image.shift)
 
 
-def test_tuning_takes_the_most_accurate_setting_on_other_photos(model, photos):
+def test_tuning_scores_each_setting_on_other_photos(model, photos):
     ict = fit(model, photos, holdout=0.5)
     held = {image.name for image in ict.origin.tuning_images}
     assert len(held) == 8 and not held & {image.name for image in ict.origin.fit_images}
@@ -134,23 +134,27 @@ def test_tuning_takes_the_most_accurate_setting_on_other_photos(model, photos):
     assert {question.image.name for question in questions} <= held
     trials = ict.tuning.trials
     assert trials[0]["alpha"] == 0 and len({trial["accuracy"] for trial in trials}) > 1
-    for trial in (trials[0], trials[-1], best := max(trials, key=lambda trial: trial["accuracy"])):
+    for trial in (trials[0], trials[-1], max(trials, key=lambda trial: trial["accuracy"])):
         shift = ict.shift(trial["alpha"], top_k=trial["top_k"])
         said = [
             oracle.greedy(model, oracle.inputs_for(model, q.prompt("yes-no"), q.image), 1, shift) for q in questions
         ]
         right = [word == ("Yes" if question.label else "No") for word, question in zip(said, questions, strict=True)]
         assert trial["accuracy"] == pytest.approx(sum(right) / len(right))
-    assert (ict.setting.alpha, ict.setting.top_k) == (best["alpha"], best["top_k"])
 
 
-def test_no_steering_wins_when_no_setting_does_better(model, ict, questions):
-    said = evaluate(model, questions, progress=False).answers["random", "plain"]
-    already_right = [replace(question, label=said[question.id] == "Yes") for question in questions]
-    candidates = {each.setting: each.shift() for each in (ict.at(alpha=alpha) for alpha in (0, 1e-6, 30, -30))}
-    setting, tuning = tune(model.shared_prefix(), already_right, identify(questions), candidates, prompt="yes-no")
-    assert str(setting) == "no steering" and tuning.yes_bias == 0
-    assert [trial["accuracy"] == 1 for trial in tuning.trials] == [True, True, False, False]
+@pytest.mark.parametrize(("gains", "alpha"), [(0, 0), (1, 0), (4, 0), (5, 3), (99, 3)])
+def test_a_setting_replaces_no_steering_only_with_a_gain_beyond_luck(model, ict, photos, gains, alpha):
+    questions = build_questions(photos)
+    answers = evaluate(model, questions, methods=[ict], protocol="paper", progress=False).answers
+    plain, steered = answers["random", "plain"], answers["random", "ict"]
+    changed = [question.id for question in questions if plain[question.id] != steered[question.id]]
+    assert len(changed) > 5
+    # Steering is right on `gains` of the questions where it differs; the others are not asked.
+    asked = [replace(each, label=steered[each.id] == "Yes") for each in questions if each.id not in changed[gains:]]
+    candidates = {each.setting: each.shift() for each in (ict.at(alpha=value) for value in (0, 3, 3.00001, -30))}
+    setting, _ = tune(model.shared_prefix(), asked, identify(asked), candidates, prompt="yes-no")
+    assert setting.alpha == alpha
 
 
 def test_the_grid_follows_the_models_scale_and_the_papers_stays_reachable(ict):

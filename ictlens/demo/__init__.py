@@ -27,6 +27,10 @@ def run_demo(model: HookedLVLM, out: Path) -> tuple[ICT, Results]:
     """Fit, steer, score and draw. Writes index.html and steering.safetensors into `out`."""
     fit_photos, test_photos = demo_photos()
     ict = ICT.fit(model, fit_photos, holdout=1 / 3)
+    # Tuning trusts no setting on two photos, so a mild one is set here to have something to show.
+    top_k = min(setting.top_k for setting in ict.grid())
+    ict = ict.at(ict.alpha_for(1 / 2, top_k), top_k=top_k)
+    ict = replace(ict, origin=replace(ict.origin, boxes="the demo (model-labelled)"))
     ict.save(out / "steering.safetensors")
     asked = {photo.image for photo in test_photos}
     questions = [
@@ -52,6 +56,7 @@ def run_demo(model: HookedLVLM, out: Path) -> tuple[ICT, Results]:
     page.text("A probe on each head's output tries to tell the sides apart. The best heads get their mean shift.")
     page.figure(viz.head_heatmap(ict))
     page.verbatim(repr(ict))
+    page.text("Two held-back photos are too few to tune on, so the demo fixes a mild setting in advance.")
     page.heading("3. Scores on other photos")
     page.pictures((open_image(photo.image), ", ".join(photo.objects)) for photo in test_photos)
     page.text("ICT stands beside two controls: a plain push towards yes, and a random shift of the same size.")
@@ -65,7 +70,7 @@ def run_demo(model: HookedLVLM, out: Path) -> tuple[ICT, Results]:
 
 def _captions(model: HookedLVLM, ict: ICT, image: Path) -> Table:
     top_k = ict.grid()[-1].top_k
-    alphas = [float(f"{strength * ict.unit_alpha(top_k):.2g}") for strength in (0, 0.25, 1)]
+    alphas = [ict.alpha_for(strength, top_k) for strength in (0, 0.25, 1)]
     methods = [Method(f"alpha={alpha:g}", ict.shift(alpha, top_k=top_k)) for alpha in dict.fromkeys(alphas)]
     item = Item(1, image, "Describe the image.")
     answers = evaluate(model, [item], methods=methods, max_new_tokens=_CAPTION_TOKENS, progress=False).answers
