@@ -123,6 +123,7 @@ def test_the_residual_decomposition_sums(family, photo):
     attributions = cache.logit_attrs(parts, 7, incorrect_tokens=9)
     close(attributions.sum(0), logits[..., 7] - logits[..., 9])
     close(cache.accumulated_resid(apply_ln=True)[-1] @ family.W_U, logits)
+    close(cache.logit_lens().readout.values[-1], logits[:, -1])
     close(cache.stack_head_results().sum(0), cache.stack_activation("attn_out").sum(0))
 
 

@@ -85,6 +85,8 @@ class MLP(nn.Module):
 class Block(nn.Module):
     """One decoder layer. `hook_attn_out` and `hook_mlp_out` are what is added to the residual stream."""
 
+    hook_out_is_single_residual_stream = True  # TransformerLens's logit lens asks
+
     def __init__(self, run: Run, parts: Parts, layer: int) -> None:
         super().__init__()
         path = f"layers.{layer}"

@@ -161,7 +161,7 @@ class HookedLVLM(Hookable):
                 return logits if return_type == "logits" else self._loss(logits, inputs)
             stages = [*self.parts.decoder.layers, self.parts.decoder.norm]
             if stop_at_layer is None:
-                stop = self.parts.full.get_output_embeddings()
+                stop = self.unembed
             elif abs(stop_at_layer) < len(stages):
                 stop = stages[stop_at_layer - (stop_at_layer < 0)]
             else:
@@ -292,13 +292,18 @@ class HookedLVLM(Hookable):
         return torch.stack([block.attn.W_O.to(self.parts.device) for block in self.blocks])
 
     @property
+    def unembed(self) -> nn.Module:
+        """The module that projects onto the vocabulary."""
+        return self.parts.full.get_output_embeddings()
+
+    @property
     def W_U(self) -> Float[Tensor, "d_model d_vocab"]:
         """The vocabulary projection, which applies to `ln_final(resid)`: no gain is folded into it."""
-        return matrix(self.parts.full.get_output_embeddings(), self.parts.dtype)
+        return matrix(self.unembed, self.parts.dtype)
 
     @property
     def b_U(self) -> Float[Tensor, "d_vocab"]:
-        return bias(self.parts.full.get_output_embeddings(), self.parts.dtype)
+        return bias(self.unembed, self.parts.dtype)
 
     def tokens_to_residual_directions(self, tokens: str | int | Tensor) -> Float[Tensor, "*token d_model"]:
         """The directions that raise these tokens' logits, final gain included, so `logit_attrs` adds up."""
