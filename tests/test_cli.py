@@ -13,6 +13,8 @@ import pytest
 import tiny
 import torch
 import transformers
+from conftest import write_lines
+from test_benchmarks import write_mme
 
 from ictlens import ICT
 from ictlens.models.prefix import PrefixPath
@@ -85,6 +87,28 @@ def test_fit_can_leave_out_a_question_files_photos(cli, commands, tmp_path):
     origin = ICT.load(tmp_path / "s").origin
     names = {image.name for image in (*origin.fit_images, *origin.tuning_images)}
     assert len(names) == 6 and not names & {f"photo{number}.png" for number in range(1, 9)}
+
+
+def test_one_eval_takes_every_kind_of_benchmark(cli, commands, tmp_path):
+    choice = {"image": "photo1.png", "question": "Which?", "options": ["red", "blue"], "answer": "A"}
+    kinds = ["--questions", write_lines(tmp_path / "choice.jsonl", [choice])]
+    kinds += ["--mme", write_mme(tmp_path / "mme", ["color"]), "--chair", tmp_path / "b" / "instances.json"]
+    printed = cli(*commands["eval"], *kinds, "--max-new-tokens", 3, "--out", tmp_path / "out")
+    assert "acc+" in printed and "CHAIRs" in printed
+    rows = json.loads((tmp_path / "out" / "results.json").read_text())
+    assert {row["benchmark"] for row in rows} == {"q", "choice", "mme-color", "chair"}
+    cli(
+        *commands["eval"][:5],
+        "--open",
+        tmp_path / "q.jsonl",
+        "--limit",
+        1,
+        "--max-new-tokens",
+        3,
+        "--out",
+        tmp_path / "open",
+    )
+    assert "No judge" in (tmp_path / "open" / "q.html").read_text()
 
 
 def test_sweep_writes_rows_and_curves(cli, commands, tmp_path):

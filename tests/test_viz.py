@@ -51,7 +51,9 @@ def test_a_loss_is_said_as_plainly_as_a_gain(low, high, words):
     gap = {"accuracy_vs_plain": 0.05, "accuracy_vs_plain_low": low, "accuracy_vs_plain_high": high}
     results = Results([{"benchmark": "b", "method": "ict", "n": 2, "accuracy": 0.5, **gap}])
     assert results.verdicts() == [f"b: ict's accuracy is {words} plain."]
-    assert f"+5.0 [{100 * low:+.1f}, {100 * high:+.1f}]" in str(results)
+    for shown in (str(results), results.markdown(), results._repr_html_()):
+        assert f"+5.0 [{100 * low:+.1f}, {100 * high:+.1f}]" in shown
+    assert results.to_frame()["accuracy_vs_plain_low"].tolist() == [low]
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")

@@ -19,8 +19,6 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from ictlens.errors import InputError
 from ictlens.models.qwen_vl.vision import Visual
 
-MODEL_TYPE = "qwen_vl"
-
 
 class VisualConfig(PreTrainedConfig):
     model_type = "qwen_vl_visual"
@@ -36,7 +34,7 @@ class VisualConfig(PreTrainedConfig):
 
 
 class QwenVLConfig(PreTrainedConfig):
-    model_type = MODEL_TYPE
+    model_type = "qwen_vl"
     sub_configs_defaults: ClassVar[Any] = {
         "vision_config": SubConfigSpec(config_class=VisualConfig),
         "text_config": SubConfigSpec(config_class=Qwen2Config),
