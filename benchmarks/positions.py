@@ -12,7 +12,7 @@ ict = ICT.load(steering)
 by_name = {photo.image.name: photo for photo in load_coco(instances, images)}
 held_back = [by_name[image.name] for image in ict.origin.tuning_images]
 questions = build_questions(held_back, sampling="balanced", seed=ict.origin.seed)
-fewest = sorted({setting.top_k for setting in ict.grid()})[:2]
+fewest = ict.image.head_counts[:2]
 methods = [
     Method(
         f"{positions},alpha={each.alpha:g},top_k={each.top_k}",

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 Grid = Literal["scaled", "paper"] | Iterable[tuple[float, int]]
 
-_HEAD_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4)  # the paper's K, of LLaVA's 1,024 heads
 _STRENGTHS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
 _PAPER_GRID = [(alpha, top_k) for alpha in (8, 16, 24, 32) for top_k in (32, 64, 128, 256)]
 
@@ -106,7 +105,7 @@ class ICT:
             tuning_images=tuple(data.ids[photo.image] for photo in data.held_back),
             skipped=dict(data.skipped + Counter({"objects outside the model's view": unseen})),
         )
-        off = Setting(0.0, 0.0, max(1, round(_HEAD_SHARES[0] * image.accuracy.numel())), positions)
+        off = Setting(0.0, 0.0, image.head_counts[0], positions)
         ict = cls(image, object_, off, model.id, origin)
 
         candidates = {setting: replace(ict, setting=setting).shift() for setting in [off, *ict.grid(grid)]}
@@ -124,12 +123,11 @@ class ICT:
 
     def grid(self, grid: Grid = "scaled") -> list[Setting]:
         """The settings that a grid stands for on this model, the gentlest first."""
-        total = self.image.accuracy.numel()
         if grid == "scaled":
-            counts = [max(1, round(share * total)) for share in _HEAD_SHARES]
+            counts = self.image.head_counts
             grid = [(self.alpha_for(strength, top_k), top_k) for strength in _STRENGTHS for top_k in counts]
         elif grid == "paper":
-            grid = [(alpha, min(top_k, total)) for alpha, top_k in _PAPER_GRID]
+            grid = [(alpha, min(top_k, self.image.accuracy.numel())) for alpha, top_k in _PAPER_GRID]
         assert not isinstance(grid, str)
         settings = dict.fromkeys(Setting(float(a), float(a), top_k, self.setting.positions) for a, top_k in grid)
         return sorted(settings, key=lambda each: float(self.shift(each.alpha, each.beta, each.top_k).vectors.norm()))
@@ -210,7 +208,7 @@ class ICT:
                 f"photos; {tuning.trials[0]['accuracy']:.1%} right unsteered, {best_accuracy:.1%} at best; "
                 f"yes-bias {tuning.yes_bias:+.2f}"
             )
-            if not (self.setting.alpha or self.setting.beta):
+            if not self.setting.steers:
                 lines.append(
                     "a setting is chosen only for a gain beyond luck; hooks(alpha=..., top_k=...) steers all the same"
                 )

@@ -4,6 +4,9 @@ from dataclasses import dataclass, fields
 from typing import Literal, get_args
 
 from ictlens.errors import InputError
+from ictlens.heads import Site
+
+Corruption = Literal["noise", "blur"]
 
 
 @dataclass(frozen=True)
@@ -13,12 +16,12 @@ class Recipe:
     text: Literal["object", "answer"] = "object"
     """Read at the object's name, given as the reply to "What is it in the image?"; or at the yes or no
     that follows a question about a present or an absent object."""
-    corruption: Literal["noise", "blur"] = "noise"
+    corruption: Corruption = "noise"
     """Diffusion noise; or a blur of the whole image, and black over an object."""
     probe: Literal["svm", "logistic"] = "svm"
     scale: Literal["raw", "spread"] = "raw"
     """The mean difference as it is, or its direction times the spread along it."""
-    site: Literal["z", "attn_out"] = "z"
+    site: Site = "z"
     """Heads before the output projection, or slices of 32 channels after it."""
     noise_step: int = 999
     objects_per_photo: int = 3

@@ -23,6 +23,11 @@ class Photo:
     source: str = field(default="", repr=False)
     """The file and row that it came from, for error messages."""
 
+    @property
+    def labelled(self) -> bool:
+        """Whether anything is known about what is in it."""
+        return bool(self.objects or self.checked)
+
     def lacks(self, name: str) -> bool:
         """Whether the object is known to be absent."""
         return name in self.checked and name not in self.objects

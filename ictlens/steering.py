@@ -14,6 +14,8 @@ from ictlens.recipe import Recipe
 
 LEVELS = ("image", "object")
 
+_HEAD_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4)  # the paper's K, of LLaVA's 1,024 heads
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Level(ProbeScores):
@@ -30,6 +32,11 @@ class Level(ProbeScores):
     """The image file of each of those pairs."""
     n_pairs: int
 
+    @property
+    def head_counts(self) -> list[int]:
+        """The values of K that suit a model with this many heads, smallest first."""
+        return sorted({max(1, round(share * self.accuracy.numel())) for share in _HEAD_SHARES})
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -43,8 +50,12 @@ class Setting:
     """Heads per level."""
     positions: Positions = "last"
 
+    @property
+    def steers(self) -> bool:
+        return bool(self.alpha or self.beta)
+
     def __str__(self) -> str:
-        if self.alpha == self.beta == 0:
+        if not self.steers:
             return "no steering"
         where = "the last prompt token and on" if self.positions == "last" else "all positions"
         return f"alpha={self.alpha:g}, beta={self.beta:g}, top_k={self.top_k}, at {where}"

@@ -36,7 +36,7 @@ def sweep(
     if not all(items[0].task.yes_no for items in benchmarks.values()):
         raise InputError("a sweep takes yes/no questions only")
     top_ks, alphas, betas = ([] if given is None else list(given) for given in (top_ks, alphas, betas))
-    top_ks = top_ks or sorted({setting.top_k for setting in steering.grid()})
+    top_ks = top_ks or steering.image.head_counts
     alphas = alphas or [steering.alpha_for(strength, top_ks[len(top_ks) // 2]) for strength in _STRENGTHS]
     variants = {
         f"alpha={alpha:g},beta={beta:g},top_k={top_k}": steering.at(alpha, beta, top_k)

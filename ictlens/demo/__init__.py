@@ -28,7 +28,7 @@ def run_demo(model: HookedLVLM, out: Path) -> tuple[ICT, Results]:
     fit_photos, test_photos = demo_photos()
     ict = ICT.fit(model, fit_photos, holdout=1 / 3)
     # Tuning trusts no setting on two photos, so a mild one is set here to have something to show.
-    top_k = min(setting.top_k for setting in ict.grid())
+    top_k = ict.image.head_counts[0]
     ict = ict.at(ict.alpha_for(1 / 2, top_k), top_k=top_k)
     ict = replace(ict, origin=replace(ict.origin, boxes="the demo (model-labelled)"))
     ict.save(out / "steering.safetensors")

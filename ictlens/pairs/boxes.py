@@ -38,6 +38,12 @@ class Detector(Protocol):
         ...
 
 
+def only(wanted: Sequence[str], found: Found) -> Found:
+    """The boxes of the wanted objects, matched in any letter case and spelt as they were asked for."""
+    spelled = {name.lower(): name for name in wanted}
+    return {spelled[name.lower()]: boxes for name, boxes in found.items() if name.lower() in spelled}
+
+
 class CocoBoxes:
     """A COCO instances file as a detector. Images are matched by file name, or else by COCO id."""
 
@@ -58,8 +64,7 @@ class CocoBoxes:
                 raise InputError(f"{self._file}: has no entry for image {image.name}")
             photo, size = self._rows[key]
             objects = place(replace(photo, image=Path(image.name)), size, image.parent).objects
-            spelled = {name.lower(): name for name in wanted}
-            found.append({spelled[name.lower()]: boxes for name, boxes in objects.items() if name.lower() in spelled})
+            found.append(only(wanted, objects))
         return found
 
 
@@ -71,9 +76,7 @@ def locate(
     An object that is known to be there stays even if it gets no box. A photo about which nothing is known
     takes the objects that are found in it, and the rest of the detector's vocabulary counts as absent.
     """
-    names = {
-        photo.image: list(photo.objects if photo.objects or photo.checked else detector.vocabulary) for photo in photos
-    }
+    names = {photo.image: list(photo.objects if photo.labelled else detector.vocabulary) for photo in photos}
     files = {
         image: cache_folder("boxes") / f"{digest(detector.key, ids[image].digest, names[image])}.json"
         for image in names
@@ -99,7 +102,7 @@ def locate(
     located = []
     for photo in photos:
         objects = {name: tuple(Box(*box) for box in boxes) for name, boxes in found.get(photo.image, {}).items()}
-        if photo.objects or photo.checked:
+        if photo.labelled:
             located.append(replace(photo, objects={name: objects.get(name, ()) for name in photo.objects}))
         else:
             located.append(replace(photo, objects=objects, checked=frozenset(detector.vocabulary)))

@@ -14,7 +14,7 @@ from ictlens.errors import InputError
 from ictlens.images import Box, open_image
 from ictlens.models.kernels import fast_linear
 from ictlens.models.parts import checksum
-from ictlens.pairs.boxes import Found
+from ictlens.pairs.boxes import Found, only
 
 _MAX_TEXT_TOKENS = 256
 
@@ -50,8 +50,7 @@ class ObjectDetector:
         for photo, wanted, result in zip(photos, names, results, strict=True):
             labels = [self._labels[label] for label in result["labels"].tolist()]
             boxes = _found(labels, result["scores"], result["boxes"], photo.size)
-            spelled = {name.lower(): name for name in wanted}
-            found.append({spelled[label]: each for label, each in boxes.items() if label in spelled})
+            found.append(only(wanted, boxes))
         return found
 
 

@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 from PIL import ImageFilter
 
 from ictlens.images import Box, open_image, painted
 from ictlens.models.prefix import Prefix, PrefixPath
 from ictlens.pairs.noise import Noiser
-
-Corruption = Literal["noise", "blur"]
+from ictlens.recipe import Corruption
 
 _BLUR_RADIUS = 5
 
@@ -36,7 +34,7 @@ class Scene:
     def noised(self, step: int) -> Prefix:
         """The whole photo under noise."""
         if step not in self._noised:
-            self._noised[step] = self.path.encode(self.noiser(None, step))
+            self._noised[step] = self.corrupted(None, "noise", step)
         return self._noised[step]
 
     def shows(self, boxes: Sequence[Box]) -> bool:
