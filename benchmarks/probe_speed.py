@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import SMOLVLM, hardware, race, report
+from common import SMOLVLM, hardware, race
 from sklearn.svm import LinearSVC
 from sklearn.utils.parallel import Parallel, delayed
 
@@ -42,26 +42,43 @@ def peer(trusted, untrusted, groups):
 
 
 def compare(title, trusted, untrusted, groups):
-    jobs = {
-        "LinearSVC, all cores": lambda _: peer(trusted, untrusted, groups),
-        "ictlens": lambda _: train_probes(trusted, untrusted, groups=groups).accuracy,
-    }
-    seconds, outputs = race(jobs, 3)
-    gap = (outputs["ictlens"][0] - outputs["LinearSVC, all cores"][0]).abs()
-    shape = f"{gap.numel()} heads x {2 * len(trusted)} rows x {trusted.shape[-1]}"
-    report(f"{title}, {shape}; accuracies differ by at most {gap.max():.4f}, by {gap.mean():.5f} on average", seconds)
+    gaps = []
+
+    def same(first, second):
+        gaps.append(float((first - second).abs().max()))
+        return gaps[-1] < 0.02
+
+    race(
+        f"{title}, {trusted[0, ..., 0].numel()} heads x {2 * len(trusted)} rows x {trusted.shape[-1]}",
+        {"LinearSVC, all cores": lambda _: peer(trusted, untrusted, groups)},
+        {"ictlens": lambda _: train_probes(trusted.to(device), untrusted.to(device), groups=groups).accuracy},
+        rounds=3,
+        same=same,
+        count=False,
+    )
+    print(f"  accuracies differ by at most {max(gaps):.4f}")
 
 
 print(hardware())
 model = HookedLVLM.from_pretrained(arguments.model, tiling=False)
+device = model.cfg.device
 photos = pick(load_coco(arguments.instances, arguments.images), arguments.limit, 0)
-subjects = split(photos, detector=None, recipe=Recipe(), holdout=0, seed=0, progress=True).subjects
-levels = collect(model.shared_prefix(), subjects, recipe=Recipe(), seed=0, checkpoint=arguments.keep, progress=True)
+subjects = split(photos, detector=None, recipe=Recipe(), holdout=0, prompt="yes-no", seed=0, progress=True).subjects
+levels, _ = collect(model.shared_prefix(), subjects, recipe=Recipe(), seed=0, checkpoint=arguments.keep, progress=True)
 for name, pairs in levels.items():
     compare(f"{name} level", pairs.trusted, pairs.untrusted, [image.digest for image in pairs.images])
 
 generator = torch.Generator().manual_seed(0)
-trusted, untrusted = torch.randn(2, 1500, 8, 32, 128, generator=generator)
-compare(
-    "a quarter of LLaVA's heads, synthetic", trusted + 0.3 * torch.rand(8, 32, 1, generator=generator), untrusted, None
-)
+trusted, untrusted = torch.randn(2, 1500, 32, 32, 128, generator=generator)
+trusted += 0.3 * torch.rand(32, 32, 1, generator=generator)
+compare("white noise with an offset", trusted, untrusted, None)
+# Two real heads side by side make one of LLaVA's width. Each further row is a blend of two real ones.
+real = torch.stack([levels["object"].trusted, levels["object"].untrusted]).flatten(2, 3)
+heads = torch.randint(real.shape[2], (32, 32, 2), generator=generator)
+for row in range(1500):
+    first, second = real[:, torch.randint(real.shape[1], (2,), generator=generator)].unbind(1)
+    blend = first.lerp(second, torch.rand(1, generator=generator))
+    trusted[row], untrusted[row] = blend[:, heads].flatten(3) + 0.3 * real.std(1)[:, heads].flatten(3) * torch.randn(
+        2, 32, 32, 128, generator=generator
+    )
+compare("blends of real activations", trusted, untrusted, None)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ictlens import viz as viz
     from ictlens.analysis.probes import train_probes as train_probes
     from ictlens.analysis.shifts import mean_shift as mean_shift
+    from ictlens.asking import ask as ask
     from ictlens.benchmarks.answers import score_files as score_files
     from ictlens.benchmarks.chair import load_chair as load_chair
     from ictlens.benchmarks.chair import score_captions as score_captions
@@ -21,11 +22,15 @@ if TYPE_CHECKING:
     from ictlens.benchmarks.pope import load_pope as load_pope
     from ictlens.benchmarks.questions import build_questions as build_questions
     from ictlens.benchmarks.yesno import Question as Question
+    from ictlens.builtin_photos import sample_photos as sample_photos
+    from ictlens.causal import causal_effects as causal_effects
+    from ictlens.comparison import compare as compare
     from ictlens.decoding.opera import OPERA as OPERA
     from ictlens.decoding.stepwise import Stepwise as Stepwise
     from ictlens.decoding.vcd import VCD as VCD
     from ictlens.evaluation.methods import Method as Method
     from ictlens.evaluation.runner import evaluate as evaluate
+    from ictlens.explorer import explore as explore
     from ictlens.heads import Head as Head
     from ictlens.ict import ICT as ICT
     from ictlens.interventions import Shift as Shift
@@ -34,9 +39,13 @@ if TYPE_CHECKING:
     from ictlens.pairs.load_detector import load_detector as load_detector
     from ictlens.pairs.noise import noised_inputs as noised_inputs
     from ictlens.recipe import Recipe as Recipe
+    from ictlens.report import write_comparison as write_comparison
+    from ictlens.report import write_report as write_report
     from ictlens.results import Results as Results
     from ictlens.samples import Photo as Photo
     from ictlens.sweeps import sweep as sweep
+    from ictlens.transferring import head_outputs as head_outputs
+    from ictlens.transferring import transfer as transfer
 
 # Names load on first use, so that scoring a file or asking for help does not wait for torch.
 _HOMES = {
@@ -53,8 +62,13 @@ _HOMES = {
     "Shift": "interventions",
     "Stepwise": "decoding.stepwise",
     "VCD": "decoding.vcd",
+    "ask": "asking",
     "build_questions": "benchmarks.questions",
+    "causal_effects": "causal",
+    "compare": "comparison",
     "evaluate": "evaluation.runner",
+    "explore": "explorer",
+    "head_outputs": "transferring",
     "load_chair": "benchmarks.chair",
     "load_choices": "benchmarks.choice",
     "load_coco": "benchmarks.coco",
@@ -65,10 +79,14 @@ _HOMES = {
     "load_pope": "benchmarks.pope",
     "mean_shift": "analysis.shifts",
     "noised_inputs": "pairs.noise",
+    "sample_photos": "builtin_photos",
     "score_captions": "benchmarks.chair",
     "score_files": "benchmarks.answers",
     "sweep": "sweeps",
     "train_probes": "analysis.probes",
+    "transfer": "transferring",
+    "write_comparison": "report",
+    "write_report": "report",
 }
 
 __all__ = ["InputError", "__version__", "viz", *_HOMES]

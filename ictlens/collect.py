@@ -14,9 +14,12 @@ from torch import Tensor
 
 from ictlens.benchmarks.pope import ask_about
 from ictlens.images import Box, ImageId
+from ictlens.interventions import Shift
 from ictlens.models.prefix import PrefixPath, Suffix
 from ictlens.pairs.scene import Scene
-from ictlens.progress import track
+from ictlens.plus.fitting import Readings, read_lessons
+from ictlens.plus.prompts import Lesson
+from ictlens.processes import shared_out
 from ictlens.recipe import Recipe
 from ictlens.samples import Photo
 from ictlens.store import remember
@@ -39,6 +42,8 @@ class Subject:
     """The objects to make pairs of, with their boxes."""
     absent: tuple[str, ...]
     """Objects that it lacks, for a recipe that asks about those too."""
+    lessons: tuple[Lesson, ...] = ()
+    """The prompts that `ict-plus` learns from."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,23 +61,32 @@ def collect(
     *,
     recipe: Recipe,
     seed: int,
+    direction: Shift | None = None,
     checkpoint: Path | None = None,
     progress: bool = False,
-) -> dict[str, Pairs]:
-    """The pairs of both levels. An object that has no box in the model's view gives no object-level pair."""
-    rows = []
-    for subject in track(subjects, "Collecting", show=progress):
-        key = [path.signature, asdict(recipe), seed, subject.id.digest, subject.present, subject.absent]
-        work = partial(path.within_memory, partial(_collect_one, path, subject, recipe, seed))
-        rows.append(remember(checkpoint, key, work, dump=safetensors.torch.save, load=safetensors.torch.load))
+) -> tuple[dict[str, Pairs], Readings | None]:
+    """The pairs of both levels, and given the `direction` that `ict-plus` writes in, what it learns from.
+
+    An object that has no box in the model's view gives no object-level pair.
+    """
+
+    def one(subject: Subject) -> dict[str, Tensor]:
+        lessons = [lesson.text for lesson in subject.lessons] if direction else []
+        key = [path.signature, asdict(recipe), seed, subject.id.digest, subject.present, subject.absent, lessons]
+        work = partial(path.within_memory, partial(_collect_one, path, subject, recipe, seed, direction))
+        return remember(checkpoint, key, work, dump=safetensors.torch.save, load=safetensors.torch.load)
+
+    rows = list(shared_out(one, subjects, "Collecting", progress=progress))
+
+    def joined(name: str) -> Tensor:
+        return torch.cat([row.pop(name) for row in rows if name in row])
+
     levels = {}
     for level in ("image", "object"):
         images = [subject.id for subject, row in zip(subjects, rows, strict=True) for _ in row[f"{level}.trusted"]]
-        trusted, untrusted = (
-            torch.cat([row.pop(f"{level}.{side}") for row in rows]) for side in ("trusted", "untrusted")
-        )
-        levels[level] = Pairs(trusted, untrusted, images)
-    return levels
+        levels[level] = Pairs(joined(f"{level}.trusted"), joined(f"{level}.untrusted"), images)
+    lessons = [lesson for subject in subjects for lesson in subject.lessons]
+    return levels, Readings(lessons, *map(joined, ("z", "margin", "slope"))) if direction and lessons else None
 
 
 def _plan(scene: Scene, subject: Subject, recipe: Recipe) -> dict[str, list[tuple[_Reading, _Reading]]]:
@@ -91,7 +105,9 @@ def _plan(scene: Scene, subject: Subject, recipe: Recipe) -> dict[str, list[tupl
     return {"image": image, "object": objects}
 
 
-def _collect_one(path: PrefixPath, subject: Subject, recipe: Recipe, seed: int) -> dict[str, Tensor]:
+def _collect_one(
+    path: PrefixPath, subject: Subject, recipe: Recipe, seed: int, direction: Shift | None
+) -> dict[str, Tensor]:
     scene = Scene(path, subject.photo.image, seed=seed)
     plan = _plan(scene, subject, recipe)
     wanted: defaultdict[str | tuple[Box, ...], list[Suffix]] = defaultdict(list)
@@ -106,7 +122,8 @@ def _collect_one(path: PrefixPath, subject: Subject, recipe: Recipe, seed: int) 
         if recipe.site == "attn_out":
             read = read.unflatten(-1, (-1, math.gcd(read.shape[-1], _SLICE)))
         values |= {(view, text): row for text, row in zip(texts, read, strict=True)}
-    return {
+    taught = read_lessons(scene.clean, subject.lessons, direction) if direction and subject.lessons else {}
+    return taught | {
         f"{level}.{side}": torch.stack([values[pair[index]] for pair in pairs]) if pairs else read[:0].clone()
         for level, pairs in plan.items()
         for index, side in enumerate(("trusted", "untrusted"))

@@ -18,6 +18,7 @@ from ictlens.errors import InputError
 from ictlens.images import ImageId, images_in
 from ictlens.pairs.boxes import DEFAULT_DETECTOR, Detector, locate
 from ictlens.pairs.load_detector import load_detector
+from ictlens.plus.prompts import lessons
 from ictlens.recipe import Recipe
 from ictlens.samples import Photo, identify
 from ictlens.steering import Level
@@ -61,7 +62,14 @@ def as_photos(data: Any) -> tuple[list[Photo], bool]:
 
 
 def split(
-    data: Any, *, detector: str | Detector | None, recipe: Recipe, holdout: float, seed: int, progress: bool
+    data: Any,
+    *,
+    detector: str | Detector | None,
+    recipe: Recipe,
+    holdout: float,
+    prompt: str,
+    seed: int,
+    progress: bool,
 ) -> Split:
     """Check every image, find boxes, and hold photos back. The outcome does not depend on their order."""
     if not 0 <= holdout < 1:
@@ -90,8 +98,15 @@ def split(
     if recipe.text == "answer":
         for question in build_questions(fitted, per_photo=recipe.objects_per_photo, seed=seed):
             absent[question.image] += () if question.label else (object_of(question),)
+    taught = lessons(fitted, prompt=prompt, seed=seed)
     subjects = [
-        Subject(photo, ids[photo.image], list(photo.objects.items())[: recipe.objects_per_photo], absent[photo.image])
+        Subject(
+            photo,
+            ids[photo.image],
+            list(photo.objects.items())[: recipe.objects_per_photo],
+            absent[photo.image],
+            taught.get(photo.image, ()),
+        )
         for photo in fitted
     ]
     has_boxes = [[bool(found) for _, found in subject.present] for subject in subjects]
@@ -113,7 +128,7 @@ def fit_level(pairs: Pairs, *, recipe: Recipe, seed: int, estimator: Any) -> Lev
 
         estimator = LogisticRegression(max_iter=1000)
     groups = [image.digest for image in pairs.images]
-    scores = train_probes(pairs.trusted, pairs.untrusted, groups=groups, seed=seed, estimator=estimator)
+    scores = train_probes(pairs.trusted, pairs.untrusted, groups=groups, seed=seed, estimator=estimator, floor=True)
     sample = [groups.index(group) for group in list(dict.fromkeys(groups))[:_SAMPLE]]
     lengths = torch.stack([row.float().square().sum(-1) for row in pairs.trusted])
     return Level(
@@ -125,4 +140,5 @@ def fit_level(pairs: Pairs, *, recipe: Recipe, seed: int, estimator: Any) -> Lev
         untrusted=pairs.untrusted[sample].half(),
         sample=tuple(pairs.images[row].name for row in sample),
         n_pairs=len(groups),
+        floor=scores.floor,
     )

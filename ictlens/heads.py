@@ -1,8 +1,11 @@
 """Names for attention heads and for the model that they belong to."""
 
 import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from operator import contains
+from typing import Any, Literal, NamedTuple
 
 from ictlens.errors import InputError
 
@@ -22,6 +25,19 @@ class Head(NamedTuple):
 
     def __repr__(self) -> str:
         return f"L{self.layer}H{self.head}"
+
+    @classmethod
+    def within(cls, head: "tuple[int, int] | str", grid: Sequence[int]) -> "Head":
+        """`head`, as (layer, head) or by its name, if a model of `grid` = (layers, heads) has it.
+
+        >>> Head.within("l2h0", (3, 4))
+        L2H0
+        """
+        named = re.fullmatch(r"L(\d+)H(\d+)", head, re.IGNORECASE) if isinstance(head, str) else None
+        pair: Any = tuple(map(int, named.groups())) if named else head
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(contains, map(range, grid), pair))):
+            raise InputError(f"there is no head {head!r}; give (layer, head) up to ({grid[0] - 1}, {grid[1] - 1})")
+        return cls(*map(int, pair))
 
 
 Site = Literal["z", "attn_out"]
@@ -58,5 +74,5 @@ class ModelId:
             return
         remedy = "to try it all the same, pass transfer=True (--transfer)"
         if self.shape != other.shape:
-            remedy = "layers x heads x d_head differ, so fit this model afresh"
+            remedy = "layers x heads x d_head differ, so fit this model afresh, or use `ictlens transfer`"
         raise InputError(f"the steering was fitted on {self}, but {other} is another model; {remedy}")

@@ -14,8 +14,11 @@ from ictlens.benchmarks.yesno import check_prompt
 from ictlens.errors import InputError
 from ictlens.heads import ModelId
 from ictlens.interventions import FwdHooks, Positions, Shift, check_positions
+from ictlens.plus.readout import Plus
+from ictlens.processes import from_main
 from ictlens.recipe import RECIPES, Recipe
-from ictlens.steering import Level, Origin, Setting, Tuning
+from ictlens.shipped import or_shipped
+from ictlens.steering import LEVELS, Level, Origin, Setting, Tuning
 
 if TYPE_CHECKING:
     from ictlens.models.hooked import HookedLVLM
@@ -40,6 +43,8 @@ class ICT:
     model: ModelId
     origin: Origin
     tuning: Tuning = field(default_factory=Tuning)
+    plus: Plus | None = None
+    """`ict-plus`, the project's own method. None if the fit's photos gave it nothing to learn from."""
 
     @classmethod
     def fit(
@@ -60,6 +65,8 @@ class ICT:
     ) -> "ICT":
         """Find the heads and their shifts on most photos, then tune alpha = beta and K on the rest.
 
+        The same run fits `ict-plus`, on the same photos.
+
         Args:
             model: The model to steer.
             photos: What `load_coco` or `load_pope` returned, or a folder of images.
@@ -79,6 +86,7 @@ class ICT:
         # Imported here so that loading a saved fit does not wait for transformers.
         from ictlens.collect import collect
         from ictlens.fitting import fit_level, split
+        from ictlens.plus.fitting import fit_plus, yes_direction
         from ictlens.tuning import tune
 
         if isinstance(recipe, str) and recipe not in RECIPES:
@@ -88,11 +96,16 @@ class ICT:
         check_prompt(prompt)
         check_positions(positions)
         path, folder = model.shared_prefix(), None if checkpoint is None else Path(checkpoint)
-        data = split(photos, detector=detector, recipe=recipe, holdout=holdout, seed=seed, progress=progress)
+        data = split(
+            photos, detector=detector, recipe=recipe, holdout=holdout, prompt=prompt, seed=seed, progress=progress
+        )
 
-        pairs = collect(path, data.subjects, recipe=recipe, seed=seed, checkpoint=folder, progress=progress)
-        image, object_ = (
-            fit_level(pairs.pop(name), recipe=recipe, seed=seed, estimator=estimator) for name in [*pairs]
+        direction = yes_direction(path)
+        pairs, readings = collect(
+            path, data.subjects, recipe=recipe, seed=seed, direction=direction, checkpoint=folder, progress=progress
+        )
+        image, object_ = from_main(
+            lambda: [fit_level(pairs.pop(name), recipe=recipe, seed=seed, estimator=estimator) for name in LEVELS]
         )
         unseen = image.n_pairs - object_.n_pairs - data.skipped["objects with no box"]
         origin = Origin(
@@ -107,13 +120,23 @@ class ICT:
         )
         off = Setting(0.0, 0.0, image.head_counts[0], positions)
         ict = cls(image, object_, off, model.id, origin)
+        plus = from_main(lambda: fit_plus(readings, direction, model.id, origin.seen) if readings else None)
 
         candidates = {setting: replace(ict, setting=setting).shift() for setting in [off, *ict.grid(grid)]}
         questions = data.tuning_questions(recipe.objects_per_photo, seed)
-        setting, tuning = tune(
-            path, questions, data.ids, candidates, prompt=prompt, checkpoint=folder, progress=progress
+        setting, tuning, plus = tune(
+            path, questions, data.ids, candidates, plus=plus, prompt=prompt, checkpoint=folder, progress=progress
         )
-        return replace(ict, setting=setting, tuning=tuning)
+        return replace(ict, setting=setting, tuning=tuning, plus=plus)
+
+    def require_plus(self) -> Plus:
+        """`plus`, or an error that says why there is none."""
+        if self.plus is None:
+            raise InputError(
+                "this steering has no ict-plus, which comes from `ictlens fit` (version 0.2 or later) on the model "
+                "itself, with photos that have both present and absent objects"
+            )
+        return self.plus
 
     def alpha_for(self, strength: float, top_k: int) -> float:
         """The alpha = beta, to two digits, that makes the shift `strength` times as long as its heads' outputs."""
@@ -189,8 +212,11 @@ class ICT:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "ICT":
-        """Read what `save` wrote. It needs no model."""
-        return cls(**steering_file.read(Path(path)))
+        """Read what `save` wrote, or a fit that ships with ictlens: `smolvlm-256m` or `smolvlm-500m`.
+
+        It needs no model.
+        """
+        return cls(**steering_file.read(or_shipped(path, "steering.safetensors")))
 
     def __repr__(self) -> str:
         origin, tuning = self.origin, self.tuning
@@ -212,8 +238,16 @@ class ICT:
                 lines.append(
                     "a setting is chosen only for a gain beyond luck; hooks(alpha=..., top_k=...) steers all the same"
                 )
+        elif origin.transferred_from:
+            lines.append(f"transferred from {origin.transferred_from}, with its setting and yes-bias")
         else:
             lines.append("tuning: none, since no held-back photo had both a present and an absent object")
+        if self.plus and "auroc" in self.plus.held_back and tuning.trials:
+            own = self.plus.held_back
+            lines.append(
+                f"ict-plus: {own['accuracy']:.1%} right on those questions; "
+                f"AUROC {own['auroc']:.1%}, and {tuning.trials[0]['auroc']:.1%} unsteered"
+            )
         lines += [f"skipped: {reason}: {count}" for reason, count in origin.skipped.items()]
         return "\n  ".join(lines)
 

@@ -1,6 +1,8 @@
 """Any image that a user brings, as upright 8-bit RGB, and what identifies an image file."""
 
+import base64
 import hashlib
+import io
 import os
 import re
 import warnings
@@ -8,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -34,8 +36,7 @@ class Box(NamedTuple):
 def open_image(source: ImageLike) -> Image.Image:
     """The image as people see it: turned by its EXIF tag, transparency over white, 8-bit RGB."""
     if isinstance(source, str | os.PathLike):
-        with _opened(Path(source)) as image:
-            return open_image(image)
+        return open_file(Path(source), source)
     if not isinstance(source, Image.Image):
         source = _from_array(source)
     _check_size(*source.size)
@@ -47,9 +48,29 @@ def open_image(source: ImageLike) -> Image.Image:
     return image.convert("RGB")
 
 
+def open_file(file: Path | BinaryIO, name: object) -> Image.Image:
+    """The same for a file, which errors call `name`."""
+    with _opened(file, name) as image:
+        return open_image(image)
+
+
 def pixel_digest(image: Image.Image) -> str:
     """A hash of the pixels, to seed what is random about an image whatever its name or place in a list."""
     return hashlib.sha256(image.tobytes()).hexdigest()
+
+
+def shrunk(image: Image.Image, side: int) -> Image.Image:
+    """A copy that is at most `side` pixels wide and high."""
+    image = image.copy()
+    image.thumbnail((side, side))
+    return image
+
+
+def data_uri(image: Image.Image) -> str:
+    """The image as a JPEG that a page can hold."""
+    data = io.BytesIO()
+    image.save(data, "JPEG", quality=80)
+    return f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}"
 
 
 def painted(image: Image.Image, boxes: Iterable[Box], colour: str) -> Image.Image:
@@ -61,18 +82,18 @@ def painted(image: Image.Image, boxes: Iterable[Box], colour: str) -> Image.Imag
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(file: Path | BinaryIO, name: object) -> Iterator[Image.Image]:
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(path)
+            image = Image.open(file)
         with image:
             yield image
     except FileNotFoundError:
-        raise InputError(f"image {path} does not exist") from None
+        raise InputError(f"image {name} does not exist") from None
     except Image.DecompressionBombError:
-        raise InputError(f"image {path} is over the limit of {MAX_PIXELS:,} pixels") from None
+        raise InputError(f"image {name} is over the limit of {MAX_PIXELS:,} pixels") from None
     except (OSError, SyntaxError, ValueError) as error:
-        raise InputError(f"image {path} cannot be read: {first_line(error)}") from error
+        raise InputError(f"image {name} cannot be read: {first_line(error)}") from error
 
 
 def _check_size(width: int, height: int) -> None:
@@ -125,7 +146,7 @@ class Frame:
     @classmethod
     def of(cls, path: Path) -> "Frame":
         """Read from the file's header alone."""
-        with _opened(path) as image:
+        with _opened(path, path) as image:
             orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
             return cls(*image.size, orientation if orientation in range(1, 9) else 1)
 

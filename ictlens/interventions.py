@@ -2,12 +2,13 @@
 
 import hashlib
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Protocol, get_args
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ictlens.errors import InputError
@@ -124,12 +125,46 @@ class Shift:
         return [(hook_name(self.site, layer), AddShift(shift, layer)) for layer in layers]
 
 
-class AddShift:
+class Adaptive(Protocol):
+    """An intervention whose size depends on the activations, at the last prompt token alone."""
+
+    @property
+    def positions(self) -> Positions: ...
+    @property
+    def seen(self) -> frozenset[str]: ...
+    @property
+    def heads(self) -> list[Head]: ...
+    @property
+    def digest(self) -> str: ...
+    def check(self, model: ModelId) -> None: ...
+    def hooks(self) -> FwdHooks: ...
+    def hooks_at(self, where: Bool[Tensor, "batch pos"]) -> FwdHooks: ...
+
+
+Intervention = Shift | Adaptive
+
+
+def while_replying(intervention: Intervention | None) -> Shift | None:
+    """What of an intervention goes on at generated tokens."""
+    return intervention if isinstance(intervention, Shift) else None
+
+
+class FittedHook(ABC):
+    """A hook function that a model may refuse."""
+
+    @abstractmethod
+    def check(self, model: ModelId) -> None: ...
+
+
+class AddShift(FittedHook):
     """The hook function for one layer of a shift."""
 
     def __init__(self, shift: Shift, layer: int) -> None:
         self.shift = shift
         self._vectors = self._placed = shift.at(layer)
+
+    def check(self, model: ModelId) -> None:
+        self.shift.check(model)
 
     def __repr__(self) -> str:
         return f"AddShift(positions={self.shift.positions!r})"

@@ -1,14 +1,13 @@
 """Self-contained HTML pages."""
 
-import base64
-import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from html import escape
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from ictlens.images import data_uri, shrunk
 from ictlens.store import write_bytes
 from ictlens.tables import STYLE, Table
 
@@ -47,14 +46,11 @@ class Page:
         self._parts.append(figure.to_html(full_html=False, include_plotlyjs=not self._has_plotly))
         self._has_plotly = True
 
-    def pictures(self, pictures: Iterable[tuple[Image.Image, str]], size: Sequence[int] = (240, 240)) -> None:
+    def pictures(self, pictures: Iterable[tuple[Image.Image, str]], side: int = 240) -> None:
         """A row of images, each with its caption."""
         self._parts.append("<div>")
         for image, caption in pictures:
-            small, data = image.copy(), io.BytesIO()
-            small.thumbnail((size[0], size[1]))
-            small.save(data, "JPEG", quality=85)
-            source = f"data:image/jpeg;base64,{base64.b64encode(data.getvalue()).decode()}"
+            source = data_uri(shrunk(image, side))
             self._parts.append(
                 f'<figure><img src="{source}" alt="{escape(caption)}">'
                 f"<figcaption>{escape(caption)}</figcaption></figure>"

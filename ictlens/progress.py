@@ -1,7 +1,7 @@
 """Progress bars with an estimate of the time left."""
 
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterator
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -9,7 +9,15 @@ from tqdm import tqdm
 T = TypeVar("T")
 
 
-def track(items: Collection[T], what: str, *, show: bool) -> Iterable[T]:
-    """`items`, one per photo, behind a bar on stderr. A log file gets an update every half minute."""
+def bar(photos: int, what: str, *, show: bool) -> tqdm:
+    """A bar on stderr. A log file gets an update every half minute."""
     live = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(items, desc=what, unit="photo", disable=not show or not items, mininterval=0.1 if live else 30)
+    return tqdm(total=photos, desc=what, unit="photo", disable=not show or not photos, mininterval=0.1 if live else 30)
+
+
+def track(items: Collection[T], what: str, *, show: bool) -> Iterator[T]:
+    """`items`, one per photo, behind a bar."""
+    with bar(len(items), what, show=show) as done:
+        for item in items:
+            yield item
+            done.update()

@@ -2,14 +2,14 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from html import escape
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ictlens.errors import InputError
 from ictlens.records import read_json
+from ictlens.shipped import or_shipped
 from ictlens.tables import STYLE, Table
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Row = Mapping[str, Any]
 
-_COLUMNS = {
+COLUMNS = {
     "score": "score",
     "accuracy": "accuracy",
     "accuracy_plus": "acc+",
@@ -32,6 +32,7 @@ _COLUMNS = {
     "parsed": "parsed",
     "length": "words",
 }
+_NEEDED = {"benchmark", "method", "n"}
 _NOT_FRACTIONS = ("score", "length")
 BASELINES = {"vs_plain": "plain", "vs_yes_bias": "yes-bias"}
 
@@ -47,9 +48,22 @@ class Results:
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Results":
-        """The rows in a folder's results.json."""
-        file = Path(folder) / "results.json"
-        return cls(read_json(file))
+        """The rows in a folder's results.json; or, by a shipped fit's name, those that docs/results.md reports."""
+        file = or_shipped(folder, "results.json", inside=True)
+        rows = read_json(file)
+        if not (
+            isinstance(rows, list) and rows and all(isinstance(row, dict) and row.keys() >= _NEEDED for row in rows)
+        ):
+            raise InputError(f"{file}: not results of ictlens, which are rows with {', '.join(sorted(_NEEDED))}")
+        return cls(rows)
+
+    def only(self, *, benchmarks: Collection[str] | None = None, methods: Collection[str] | None = None) -> "Results":
+        """The rows of these benchmarks and methods."""
+        wanted = {"benchmark": benchmarks, "method": methods}
+        rows = [row for row in self.rows if all(names is None or row[key] in names for key, names in wanted.items())]
+        if not rows:
+            raise InputError(f"no row is of benchmarks {benchmarks} and methods {methods}")
+        return replace(self, rows=rows)
 
     def row(self, method: str, benchmark: str | None = None) -> Row:
         """One method's row. The benchmark may be left out if there is only one."""
@@ -82,8 +96,8 @@ class Results:
                 for suffix, baseline in BASELINES.items()
                 if f"{metric}_{suffix}" in row
             ]
-            if row["method"] == "ict" and claims:
-                sentences.append(f"{row['benchmark']}: ict's {_COLUMNS[metric]} is {', and '.join(claims)}.")
+            if row["method"] in ("ict", "ict-plus") and claims:
+                sentences.append(f"{row['benchmark']}: {row['method']}'s {COLUMNS[metric]} is {', and '.join(claims)}.")
         return sentences
 
     def _remarks(self) -> list[str]:
@@ -104,7 +118,7 @@ class Results:
 
 def _lead(row: Row) -> str:
     """The metric that a row is judged by."""
-    return next(name for name in _COLUMNS if name in row)
+    return next(name for name in COLUMNS if name in row)
 
 
 def _direction(row: Row, difference: str) -> str:
@@ -128,7 +142,7 @@ def cell(row: Row, name: str, *, sign: str = "", interval: bool = False) -> str:
 
 def _table(benchmark: str, rows: list[Row]) -> Table:
     lead = _lead(rows[0])
-    metrics = [name for name in _COLUMNS if any(name in row for row in rows)]
+    metrics = [name for name in COLUMNS if any(name in row for row in rows)]
     gaps = {f"{lead}_{suffix}": f"vs {baseline}" for suffix, baseline in BASELINES.items()}
     gaps = {name: title for name, title in gaps.items() if any(name in row for row in rows)}
     if gaps:  # to keep the table narrow enough for a terminal
@@ -143,4 +157,4 @@ def _table(benchmark: str, rows: list[Row]) -> Table:
     ]
     photos = f" on {rows[0]['images']} photos" if "images" in rows[0] else ""
     title = f"{benchmark}: {rows[0]['n']} questions{photos}"
-    return Table(title, ["method", *(_COLUMNS[name] for name in metrics), *gaps.values()], cells)
+    return Table(title, ["method", *(COLUMNS[name] for name in metrics), *gaps.values()], cells)

@@ -1,6 +1,7 @@
 """Photos with their objects, and checking the image files that data names."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Protocol
 from ictlens.errors import InputError
 from ictlens.images import Box, ImageId
 from ictlens.store import seed_from
+
+_DECODERS = 4
 
 
 @dataclass(frozen=True)
@@ -61,9 +64,13 @@ def pick(photos: Sequence[Photo], limit: int | None, seed: int) -> list[Photo]:
 
 def identify(samples: Iterable[Pictured]) -> dict[Path, ImageId]:
     """The id of each sample's image. Raises at the first one that is missing or corrupt."""
-    ids: dict[Path, ImageId] = {}
+    sources: dict[Path, str] = {}
     for sample in samples:
-        if sample.image not in ids:
-            with located(sample.source):
-                ids[sample.image] = ImageId.of(sample.image)
-    return ids
+        sources.setdefault(sample.image, sample.source)
+
+    def one(image: Path) -> ImageId:
+        with located(sources[image]):
+            return ImageId.of(image)
+
+    with ThreadPoolExecutor(_DECODERS) as pool:  # decoding lets go of the interpreter lock
+        return dict(zip(sources, pool.map(one, sources), strict=True))

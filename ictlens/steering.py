@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ictlens.analysis.probes import ProbeScores
+from ictlens.heads import Head
 from ictlens.images import ImageId
 from ictlens.interventions import Positions
 from ictlens.recipe import Recipe
@@ -36,6 +38,18 @@ class Level(ProbeScores):
     def head_counts(self) -> list[int]:
         """The values of K that suit a model with this many heads, smallest first."""
         return sorted({max(1, round(share * self.accuracy.numel())) for share in _HEAD_SHARES})
+
+    def along_shift(self, head: tuple[int, int]) -> Float[Tensor, "2 sample 2"]:
+        """One head's kept activations (trusted, then untrusted) in a plane through their mean.
+
+        The first axis is its shift; the second is the direction across it in which they vary most.
+        """
+        head = Head.within(head, self.accuracy.shape)
+        points = torch.cat([side[:, head.layer, head.head] for side in (self.trusted, self.untrusted)]).float()
+        points, direction = points - points.mean(0), torch.nn.functional.normalize(self.shift[head], dim=0)
+        rest = points - torch.outer(points @ direction, direction)
+        across = torch.linalg.svd(rest, full_matrices=False).Vh[0]
+        return torch.stack([points @ direction, rest @ across], dim=1).unflatten(0, (2, -1))
 
 
 @dataclass(frozen=True)
@@ -76,6 +90,8 @@ class Origin:
     tuning_images: tuple[ImageId, ...] = field(repr=False)
     skipped: dict[str, int]
     """How many photos or objects were passed over, by reason."""
+    transferred_from: str | None = None
+    """The model that the shifts were measured on, if `transfer` carried them to this one."""
 
     @cached_property
     def seen(self) -> frozenset[str]:

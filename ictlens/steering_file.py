@@ -10,15 +10,20 @@ import safetensors.torch
 from ictlens.errors import InputError, first_line
 from ictlens.heads import ModelId
 from ictlens.images import ImageId
+from ictlens.interventions import Shift
+from ictlens.plus.readout import Plus
 from ictlens.recipe import Recipe
+from ictlens.shipped import SHIPPED
 from ictlens.steering import LEVELS, Level, Origin, Setting, Tuning
 from ictlens.store import write_bytes
 from ictlens.version import __version__
 
-FORMAT = 1
+FORMAT = 2
 
 _KEY = "ictlens.steering"
 _TENSORS = ("accuracy", "margin", "shift", "norm", "trusted", "untrusted")
+_FACTS = ("sample", "n_pairs", "floor")
+_PLUS = ("weights", "bias", "shift")
 
 
 def write(path: Path, fields: dict[str, Any]) -> None:
@@ -27,16 +32,19 @@ def write(path: Path, fields: dict[str, Any]) -> None:
         "format": FORMAT,
         "ictlens": __version__,
         **{name: asdict(fields[name]) for name in ("model", "setting", "origin", "tuning")},
-        **{level: {"sample": fields[level].sample, "n_pairs": fields[level].n_pairs} for level in LEVELS},
+        **{level: {name: getattr(fields[level], name) for name in _FACTS} for level in LEVELS},
     }
     tensors = {f"{level}.{name}": getattr(fields[level], name).clone() for level in LEVELS for name in _TENSORS}
+    if plus := fields["plus"]:
+        about["plus"] = plus.held_back
+        tensors |= {"plus.weights": plus.weights, "plus.bias": plus.bias, "plus.shift": plus.shift.vectors}
     write_bytes(path, safetensors.torch.save(tensors, {_KEY: json.dumps(about)}))
 
 
 def read(path: Path) -> dict[str, Any]:
     """The fields of an `ICT`."""
     if not path.is_file():
-        raise InputError(f"{path}: no such file")
+        raise InputError(f"{path}: no such file, and no fit that ships with ictlens ({', '.join(SHIPPED)})")
     try:
         with safetensors.safe_open(path, "pt") as file:
             if _KEY not in (file.metadata() or {}):
@@ -51,14 +59,18 @@ def read(path: Path) -> dict[str, Any]:
                 )
                 for level in LEVELS
             }
-        origin = about["origin"]
-        images = {name: tuple(ImageId(**each) for each in origin[name]) for name in ("fit_images", "tuning_images")}
+            plus = {name: file.get_tensor(f"plus.{name}").clone() for name in _PLUS if "plus" in about}
+        facts, model = about["origin"], ModelId(**_tuples(about["model"]))
+        images = {name: tuple(ImageId(**each) for each in facts[name]) for name in ("fit_images", "tuning_images")}
+        origin = Origin(**{**facts, **images, "recipe": Recipe(**facts["recipe"])})
+        shift = plus and Shift(plus["shift"], model=model, seen=origin.seen)
         return {
             **levels,
-            "model": ModelId(**_tuples(about["model"])),
+            "model": model,
             "setting": Setting(**about["setting"]),
-            "origin": Origin(**{**origin, **images, "recipe": Recipe(**origin["recipe"])}),
+            "origin": origin,
             "tuning": Tuning(**_tuples(about["tuning"])),
+            "plus": Plus(plus["weights"], plus["bias"], shift, about["plus"]) if shift else None,
         }
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
         raise InputError(f"{path}: damaged, or not a steering file ({first_line(error)})") from error

@@ -14,6 +14,7 @@ import platformdirs
 from filelock import FileLock, Timeout
 
 from ictlens.errors import InputError
+from ictlens.processes import from_main, is_main
 
 T = TypeVar("T")
 
@@ -32,6 +33,8 @@ def write_bytes(path: Path, data: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -59,6 +62,9 @@ def check_writable(path: Path) -> None:
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Be the only run that writes to a folder. The lock ends with the process, however that ends."""
+    if not is_main():  # which holds it for all the run's processes
+        yield
+        return
     try:
         lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
@@ -79,7 +85,7 @@ def resumable(result: Path) -> Iterator[Path]:
             if all(path.name == ".lock" for path in folder.iterdir()):
                 shutil.rmtree(folder, ignore_errors=True)
             raise
-    shutil.rmtree(folder, ignore_errors=True)
+    from_main(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
 def digest(*parts: Any) -> str:

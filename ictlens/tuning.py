@@ -14,14 +14,17 @@ from ictlens.benchmarks.base import Answer
 from ictlens.benchmarks.yesno import Question, YesNoScorer
 from ictlens.decoding.stepwise import Stepwise
 from ictlens.images import ImageId
-from ictlens.interventions import Shift
+from ictlens.interventions import Intervention, Shift
 from ictlens.models.prefix import PrefixPath
 from ictlens.pairs.scene import Scene
-from ictlens.progress import track
+from ictlens.plus.readout import Plus
+from ictlens.processes import shared_out
 from ictlens.steering import Setting, Tuning
 from ictlens.store import remember
 
 FIRST_TOKEN = replace(Question.task, max_new_tokens=1)
+
+_KEPT = ("accuracy", "yes_ratio", "parsed", "auroc")
 
 
 def tune(
@@ -30,18 +33,19 @@ def tune(
     ids: Mapping[Path, ImageId],
     candidates: Mapping[Setting, Shift],
     *,
+    plus: Plus | None = None,
     prompt: str,
     checkpoint: Path | None = None,
     progress: bool = False,
-) -> tuple[Setting, Tuning]:
+) -> tuple[Setting, Tuning, Plus | None]:
     """The most accurate candidate, judged by the first token of its answers. The earlier one wins a tie.
 
     The first candidate must be no steering. Another replaces it only with a gain that is unlikely to be
-    luck, and its margins give the yes-bias.
+    luck, and its margins give the yes-bias. `plus` is not tuned, but comes back with its scores.
     """
-    settings, shifts = list(candidates), list(candidates.values())
+    settings, shifts = list(candidates), list[Intervention](filter(None, [*candidates.values(), plus]))
     if not questions:
-        return settings[0], Tuning()
+        return settings[0], Tuning(), plus
     by_image: defaultdict[Path, list[Question]] = defaultdict(list)
     for question in questions:
         by_image[question.image].append(question)
@@ -53,30 +57,26 @@ def tune(
             for which in range(len(shifts))
         ]
 
-    answers: list[list[Answer]] = [[] for _ in shifts]
     shared_key = [path.signature, [shift.digest for shift in shifts]]
-    for image in track(by_image, f"Tuning {len(shifts)} settings", show=progress):
+
+    def one(image: Path) -> list[list[tuple[str, float | None]]]:
         prompts = [question.prompt(prompt) for question in by_image[image]]
         work = partial(path.within_memory, partial(ask, image, prompts))
-        key = [shared_key, ids[image].digest, prompts]
-        replies = remember(checkpoint, key, work)
-        for kept, new in zip(answers, replies, strict=True):
-            kept += [Answer(*reply) for reply in new]
+        return remember(checkpoint, [shared_key, ids[image].digest, prompts], work)
 
+    what = f"Tuning {len(settings)} settings"
+    photos = shared_out(one, list(by_image), what, progress=progress)
+    answers = [[Answer(*reply) for photo in replies for reply in photo] for replies in zip(*photos, strict=True)]
     asked = [question for group in by_image.values() for question in group]
     scorers = [YesNoScorer(asked, replies) for replies in answers]
-    rows = [scorer.row() for scorer in scorers]
-    trials = tuple(
-        {
-            **asdict(setting),
-            **{name: row[name] for name in ("accuracy", "yes_ratio", "parsed", "auroc") if name in row},
-        }
-        for setting, row in zip(settings, rows, strict=True)
-    )
+    rows = [{name: value for name, value in scorer.row().items() if name in _KEPT} for scorer in scorers]
+    if plus:
+        plus, _ = replace(plus, held_back=rows.pop()), scorers.pop()
+    trials = tuple({**asdict(setting), **row} for setting, row in zip(settings, rows, strict=True))
     bias = best_bias([answer.margin or 0.0 for answer in answers[0]], [question.label for question in asked])
     trusted = [index for index, scorer in enumerate(scorers) if _clearly_better(scorer.right, scorers[0].right)]
     best = max([0, *trusted], key=lambda index: rows[index]["accuracy"])
-    return settings[best], Tuning(bias, len(asked), asked[0].benchmark, trials)
+    return settings[best], Tuning(bias, len(asked), asked[0].benchmark, trials), plus
 
 
 def _clearly_better(right: Bool[np.ndarray, "question"], baseline: Bool[np.ndarray, "question"]) -> bool:

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -125,3 +126,19 @@ def cli(capsys):
         return printed.err.splitlines()[-1]
 
     return run
+
+
+@pytest.fixture
+def tab():
+    """A page in headless Chromium. What goes wrong in it gathers in `tab.errors`."""
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_context(viewport={"width": 1400, "height": 1300}).new_page()
+        page.errors = []
+        page.on("pageerror", lambda error: page.errors.append(error))
+        page.on("console", lambda message: message.type == "error" and page.errors.append(message.text))
+        yield page

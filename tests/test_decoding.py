@@ -7,11 +7,13 @@ import oracle
 import pytest
 import tiny
 import torch
+from conftest import picture
 from opera_reference import opera
 from oracle import random_shift
 
 from ictlens import OPERA, VCD, HookedLVLM, Question, Stepwise, noised_inputs
 from ictlens.benchmarks.base import Task
+from ictlens.decoding.base import Request
 from ictlens.images import pixel_digest
 from ictlens.pairs.scene import Scene
 from ictlens.store import seed_from
@@ -115,3 +117,17 @@ def test_opera_without_penalty_or_rollback_is_beam_search(file, ending):
     plain = OPERA(beams=3, candidates=model.cfg.d_vocab, penalty=0, threshold=math.inf)
     for (_, index), text in replies(plain, model, file, 14).items():
         assert text == model.generate(PROMPTS[index], image=file, max_new_tokens=14, num_beams=3)
+
+
+@pytest.mark.parametrize("vcd", [None, VCD()])
+def test_photos_decoded_together_get_the_replies_that_each_gets_alone(family, vcd):
+    path, decoder, task = family.shared_prefix(), Stepwise(vcd=vcd), Task(max_new_tokens=12)
+    shift = random_shift(family, 0)
+    prompts = ["Describe the image.", "What is it?"]
+    requests = [
+        Request(Scene(path, picture(seed, size), seed=0), prompts[: 1 + seed % 2], [None, shift, 1 * shift])
+        for seed, size in enumerate([(60, 44), (40, 56), (48, 48)])
+    ]
+    together, alone = decoder.together(requests, task), [decoder(*request, task) for request in requests]
+    texts = [[{key: answer.text for key, answer in each.items()} for each in way] for way in (together, alone)]
+    assert texts[0] == texts[1] and len({each[0, 0] for each in texts[0]} | {texts[0][0][1, 0]}) > 1

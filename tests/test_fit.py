@@ -73,7 +73,9 @@ def test_the_released_recipe_equals_a_plain_loop(model, photos):
         )
 
     rows = []  # trusted, image level, object level
-    for subject in split(photos, detector=None, recipe=RECIPES["released"], holdout=0, seed=0, progress=False).subjects:
+    for subject in split(
+        photos, detector=None, recipe=RECIPES["released"], holdout=0, prompt="yes-no", seed=0, progress=False
+    ).subjects:
         clean = Image.open(subject.photo.image)
         blurred = clean.filter(ImageFilter.GaussianBlur(5))
         for name, boxes in subject.photo.objects.items():
@@ -129,7 +131,7 @@ def test_tuning_scores_each_setting_on_other_photos(model, photos):
     ict = fit(model, photos, holdout=0.5)
     held = {image.name for image in ict.origin.tuning_images}
     assert len(held) == 8 and not held & {image.name for image in ict.origin.fit_images}
-    data = split(photos, detector=None, recipe=Recipe(), holdout=0.5, seed=0, progress=False)
+    data = split(photos, detector=None, recipe=Recipe(), holdout=0.5, prompt="yes-no", seed=0, progress=False)
     questions = data.tuning_questions(3, 0)
     assert {question.image.name for question in questions} <= held
     trials = ict.tuning.trials
@@ -153,7 +155,7 @@ def test_a_setting_replaces_no_steering_only_with_a_gain_beyond_luck(model, ict,
     # Steering is right on `gains` of the questions where it differs; the others are not asked.
     asked = [replace(each, label=steered[each.id] == "Yes") for each in questions if each.id not in changed[gains:]]
     candidates = {each.setting: each.shift() for each in (ict.at(alpha=value) for value in (0, 3, 3.00001, -30))}
-    setting, _ = tune(model.shared_prefix(), asked, identify(asked), candidates, prompt="yes-no")
+    setting, *_ = tune(model.shared_prefix(), asked, identify(asked), candidates, prompt="yes-no")
     assert setting.alpha == alpha
 
 
@@ -253,7 +255,7 @@ def test_a_saved_fit_loads_whole_and_without_transformers(ict, tmp_path):
 
 def test_a_damaged_foreign_or_newer_file_is_refused(ict, tmp_path):
     ict.save(file := tmp_path / "s.safetensors")
-    newer = {"ictlens.steering": json.dumps({"format": 2, "ictlens": "9.0"})}
+    newer = {"ictlens.steering": json.dumps({"format": 99, "ictlens": "9.0"})}
     for data, cause in (
         (file.read_bytes()[:-100], "damaged"),
         (b"hello", "damaged"),

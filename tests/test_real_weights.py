@@ -7,8 +7,8 @@ from oracle import close
 
 from ictlens import ICT, HookedLVLM, build_questions, evaluate, load_detector
 from ictlens.benchmarks.yesno import Question
+from ictlens.builtin_photos import demo_photos
 from ictlens.decoding.stepwise import Stepwise
-from ictlens.demo.photos import demo_photos
 from ictlens.pairs.scene import Scene
 
 pytestmark = pytest.mark.real

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ictlens.analysis.activations import Activations, contrast
+from ictlens.analysis.ranking import ranked
 from ictlens.analysis.svm import fit_svms
 from ictlens.errors import InputError
 from ictlens.heads import Head
@@ -26,6 +27,8 @@ class ProbeScores:
     """Held-out accuracy from 0 to 1, the mean of two folds."""
     margin: Float[Tensor, "layer head"]
     """How many standard deviations the two sides' held-out scores lie apart (d')."""
+    floor: float | None = field(default=None, kw_only=True)
+    """The best head's accuracy with the labels shuffled, if that was measured: what luck alone reaches."""
 
     def __repr__(self) -> str:
         best = self.top_heads(1)[0]
@@ -34,12 +37,7 @@ class ProbeScores:
 
     def top_heads(self, top_k: int) -> list[Head]:
         """The `top_k` most accurate heads, best first. The wider margin wins a tie."""
-        total, n_heads = self.accuracy.numel(), self.accuracy.shape[1]
-        if not 1 <= top_k <= total:
-            raise InputError(f"top_k={top_k}, but this model has {total} heads; choose 1 to {total}")
-        order = self.margin.flatten().argsort(descending=True, stable=True)
-        order = order[self.accuracy.flatten()[order].argsort(descending=True, stable=True)]
-        return [Head(*divmod(index, n_heads)) for index in order[:top_k].tolist()]
+        return ranked(top_k, self.accuracy, self.margin)
 
 
 def train_probes(
@@ -49,6 +47,7 @@ def train_probes(
     groups: Sequence[Hashable] | Tensor | None = None,
     seed: int = 0,
     estimator: Any = None,
+    floor: bool = False,
 ) -> ProbeScores:
     """A linear SVM for every head, scored by 2-fold cross-validation (the paper's Eq. 5 and 7).
 
@@ -59,6 +58,7 @@ def train_probes(
             per row (trusted, then untrusted). By default row i of both sides is one group.
         seed: Decides the folds.
         estimator: A scikit-learn classifier to fit head by head, in place of the batched SVM.
+        floor: Fit every head again with the labels shuffled, to see what luck alone reaches.
 
     >>> trusted, untrusted = torch.randn(2, 40, 3, 5, 8, generator=torch.Generator().manual_seed(0))
     >>> trusted[:, 2, 1] += 3
@@ -75,17 +75,25 @@ def train_probes(
     sides = [rearrange(side, "row layer head d_head -> (layer head) row d_head") for side in (first, second)]
     budget = _VALUES_PER_SOLVE.get(first.device.type, 2**27)
     per_solve = max(1, budget // (int(fold.sum()) * first.shape[-1]))
-    accuracy, margin = [], []
+    labellings = [is_trusted, _shuffled(is_trusted, fold, seed)] if floor else [is_trusted]
+    scored = []
     for parts in zip(*(side.split(per_solve) for side in sides), strict=True):
         x = torch.cat(parts, dim=1).float()
-        scored = [
-            _separation(_held_out_scores(x, is_trusted, train, estimator), is_trusted[~train])
+        folds = [
+            torch.stack([_separation(_held_out_scores(x, y, train, estimator), y[~train]) for y in labellings])
             for train in (fold, ~fold)
         ]
-        mean = torch.stack(scored).mean(0).float().cpu()
-        accuracy.append(mean[0])
-        margin.append(mean[1])
-    return ProbeScores(torch.cat(accuracy).view(first.shape[1:3]), torch.cat(margin).view(first.shape[1:3]))
+        scored.append(torch.stack(folds).mean(0).float())
+    (accuracy, margin), *lucky = torch.cat(scored, dim=-1).unflatten(-1, first.shape[1:3])
+    return ProbeScores(accuracy, margin, floor=float(lucky[0][0].max()) if lucky else None)
+
+
+def _shuffled(labels: Bool[Tensor, "row"], fold: Bool[Tensor, "row"], seed: int) -> Bool[Tensor, "row"]:
+    """The labels in a random order within each fold."""
+    generator, shuffled = torch.Generator().manual_seed(seed), labels.clone()
+    for rows in (fold, ~fold):
+        shuffled[rows] = labels[rows][torch.randperm(int(rows.sum()), generator=generator)]
+    return shuffled
 
 
 def assign_folds(

@@ -5,13 +5,22 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from ictlens.errors import InputError
 from ictlens.records import read_text
 
 _WORDS = Path(__file__).with_name("coco_words.txt")
 _IRREGULAR = {"mice": "mouse", "geese": "goose", "children": "child", "oxen": "ox"}
-_ENDINGS = (("s", ""), ("es", ""), ("ies", "y"), ("ves", "f"), ("ves", "fe"), ("men", "man"))
+# "-es" is an ending only after some letters, or "manes" would be men and "skies" skis.
+_ENDINGS = (
+    ("s", ""),
+    *((f"{stem}es", stem) for stem in ("s", "x", "ch", "sh", "o")),
+    ("ies", "y"),
+    ("ves", "f"),
+    ("ves", "fe"),
+    ("men", "man"),
+)
 _ANIMALS = (
     "bird",
     "cat",
@@ -38,6 +47,15 @@ _PAIRS = {
 }
 
 
+class Mention(NamedTuple):
+    """An object's class, the singular of the word that named it, and that word's characters in the caption."""
+
+    name: str
+    word: str
+    start: int
+    end: int
+
+
 @dataclass(frozen=True)
 class Lexicon:
     """Words, and pairs of words, for each object class."""
@@ -60,19 +78,24 @@ class Lexicon:
 
         >>> Lexicon.load().mentions("Two women eat hot dogs by the train tracks, with a baby elephant.")
         ['person', 'hot dog', 'elephant']
+        >>> Lexicon.load().mentions("Buses and benches under blue skies")
+        ['bus', 'bench']
         """
-        words, found = re.findall(r"[^\W\d_]+(?:-[^\W\d_]+)*", caption.lower()), []
-        at = 0
+        return [mention.name for mention in self.find(caption)]
+
+    def find(self, caption: str) -> list[Mention]:
+        """The same, with where each stands."""
+        spans = list(re.finditer(r"[^\W\d_]+(?:-[^\W\d_]+)*", caption))
+        words, found, at = [span[0].lower() for span in spans], [], 0
         while at < len(words):
             pairs = _singulars(" ".join(words[at : at + 2])) if at + 1 < len(words) else ()
-            if pair := next((form for form in pairs if form in _PAIRS or form in self.classes), None):
-                found.append(_PAIRS.get(pair, pair))
-            else:
-                found.append(next((form for form in _singulars(words[at]) if form in self.classes), ""))
-            at += 2 if pair else 1
-        return [
-            self.classes[word] for word in found if word in self.classes and (word != "seat" or "toilet" not in found)
-        ]
+            pair = next((form for form in pairs if form in _PAIRS or form in self.classes), None)
+            word = _PAIRS.get(pair, pair) if pair else next(filter(self.classes.get, _singulars(words[at])), "")
+            first, at = at, at + (2 if pair else 1)
+            if word in self.classes:
+                found.append(Mention(self.classes[word], word, spans[first].start(), spans[at - 1].end()))
+        has_toilet = any(mention.word == "toilet" for mention in found)
+        return [mention for mention in found if not (has_toilet and mention.word == "seat")]
 
 
 def _singulars(text: str) -> Iterator[str]:

@@ -47,7 +47,11 @@ def ask_about(name: str) -> str:
     >>> ask_about("umbrella")
     'Is there an umbrella in the image?'
     """
-    return f"Is there {'an' if name[0].lower() in 'aeiou' else 'a'} {name} in the image?"
+    return f"Is there {with_article(name)} in the image?"
+
+
+def with_article(name: str) -> str:
+    return f"{'an' if name[0].lower() in 'aeiou' else 'a'} {name}"
 
 
 def object_of(question: Question) -> str:

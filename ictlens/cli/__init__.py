@@ -3,11 +3,14 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
+from io import StringIO
 
 import typer
 
-from ictlens.cli import evaluating, files, fitting, workflows
+from ictlens.cli import evaluating, files, fitting, looking, workflows
 from ictlens.errors import InputError
+from ictlens.processes import is_main
 from ictlens.version import __version__
 
 app = typer.Typer(
@@ -18,11 +21,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(workflows.demo)
+app.command()(looking.ask)
 app.command()(files.questions)
 app.command()(fitting.fit)
 app.command("eval")(evaluating.evaluate)
 app.command()(files.score)
 app.command()(evaluating.sweep)
+app.command()(looking.compare)
+app.command()(looking.transfer)
+app.command()(looking.report)
 app.command()(workflows.data)
 app.command()(workflows.reproduce)
 
@@ -34,7 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        app(arguments, prog_name="ictlens")
+        with nullcontext() if is_main() else redirect_stdout(StringIO()):
+            app(arguments, prog_name="ictlens")
     except (InputError, OSError) as error:
         print(f"ictlens: {' '.join(str(error).splitlines())}", file=sys.stderr)
         sys.exit(2)

@@ -14,6 +14,7 @@ from ictlens.cli.options import (
     Pad,
     Protocol,
     Seed,
+    Steering,
     Tiling,
     Transfer,
     Words,
@@ -69,12 +70,12 @@ def evaluate(
     chair: Annotated[Path | None, Option(help="A COCO instances file: caption its photos and score CHAIR.")] = None,
     captions: Annotated[Path | None, Option(help="A COCO captions file, whose objects also count as true.")] = None,
     words: Words = None,
-    steering: Annotated[Path | None, Option(help="A file that `ictlens fit` wrote.")] = None,
+    steering: Annotated[Path | None, Option(help="A file that `ictlens fit` wrote, or a shipped name.")] = None,
     method: Annotated[
         list[str] | None,
         Option(
             help="plain, ict, ict-image, ict-object, yes-bias, random-shift (the default with --steering), "
-            "sampled, vcd, opera, or joined as in ict+vcd. May be repeated. ICT always comes with its controls."
+            "ict-plus, sampled, vcd, opera, or joined as in ict+vcd. May be repeated. ICT comes with its controls."
         ),
     ] = None,
     alpha: Annotated[float | None, Option(help="In place of the tuned image-level strength.")] = None,
@@ -126,7 +127,7 @@ def evaluate(
 
 def sweep(
     model: Model,
-    steering: Annotated[Path, Option(help="A file that `ictlens fit` wrote.")],
+    steering: Steering,
     out: Out,
     questions: Questions = None,
     images: Images = None,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ictlens.cli.options import Limit, Seed, Words
+from ictlens.cli.options import Limit, Seed, Words, check_out
 from ictlens.errors import InputError
 
 
@@ -24,8 +24,7 @@ def questions(
     from ictlens.samples import pick
     from ictlens.store import json_lines, write_bytes
 
-    if out.resolve() == instances.resolve():
-        raise InputError(f"{out}: --out would overwrite the annotations")
+    check_out(out, instances)
     annotated = [photo for photo, _ in read_coco(instances)]
     photos = [photo for photo in annotated if len(photo.objects) >= min_objects]
     how: Any = sampling.lower()

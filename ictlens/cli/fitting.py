@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ictlens.cli.options import Device, Dtype, Limit, Model, Pad, Seed, Tiling, load_model
+from ictlens.cli.options import Device, Dtype, Limit, Model, Pad, Seed, Tiling, check_out, load_model
 from ictlens.errors import InputError
 
 
@@ -38,13 +38,11 @@ def fit(
     from ictlens.images import images_in
     from ictlens.pairs.boxes import CocoBoxes
     from ictlens.samples import Photo, pick
-    from ictlens.store import check_writable, resumable
+    from ictlens.store import resumable
 
     if boxes and detector:
         raise InputError("give --boxes or --detector, not both")
-    if any(out.resolve() == path.resolve() for path in (questions, boxes, *(exclude or [])) if path):
-        raise InputError(f"{out}: --out would overwrite an input")
-    check_writable(out)
+    check_out(out, questions, boxes, *exclude or [])
     if questions:
         photos = photos_of(load_pope(questions, images))
     else:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 from typer import Option
 
 from ictlens.errors import InputError
+from ictlens.store import check_writable
 
 if TYPE_CHECKING:
     from ictlens.models.hooked import HookedLVLM
@@ -19,6 +20,7 @@ Device = Annotated[str | None, Option(help="cpu, cuda:1, ...; auto spreads the m
 Tiling = Annotated[bool | None, Option(help="--no-tiling gives one view per image. Default: as the checkpoint says.")]
 Pad = Annotated[bool | None, Option("--pad/--crop", help="How LLaVA-1.5 makes an image square.")]
 Images = Annotated[Path | None, Option(help="The folder of the images that question files name.")]
+Steering = Annotated[Path, Option(help="A file that `ictlens fit` wrote, or smolvlm-256m or smolvlm-500m.")]
 Seed = Annotated[int, Option(help="Decides everything that is random.")]
 Limit = Annotated[int | None, Option(min=1, help="Use only so many photos (per benchmark).")]
 Protocol = Annotated[str, Option(help="disjoint leaves out the steering's own photos; paper keeps them.")]
@@ -31,6 +33,13 @@ def load_model(name: str, dtype: str | None, device: str | None, tiling: bool | 
 
     device, device_map = (None, "auto") if device == "auto" else (device, None)
     return HookedLVLM.from_pretrained(name, dtype=dtype, device=device, device_map=device_map, tiling=tiling, pad=pad)
+
+
+def check_out(out: Path, *inputs: Path | None) -> None:
+    """Refuse, before any work, an --out that cannot be written or that names an input."""
+    if any(path and out.resolve() == path.resolve() for path in inputs):
+        raise InputError(f"{out}: --out would overwrite an input")
+    check_writable(out)
 
 
 def numbers(values: list[str] | None, kind: Callable[[str], T], option: str) -> list[T]:

@@ -1,10 +1,10 @@
 """What a decoder is."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ictlens.benchmarks.base import Answer, Task
-from ictlens.interventions import Shift
+from ictlens.interventions import Intervention
 
 if TYPE_CHECKING:
     from ictlens.pairs.scene import Scene
@@ -13,9 +13,29 @@ Replies = dict[tuple[int, int], Answer]
 """By the index of the shift, then of the prompt."""
 
 
-class Decoder(Protocol):
-    """A frozen dataclass, whose repr is recorded with its answers."""
+class Request(NamedTuple):
+    """Every prompt about one photo, under every shift."""
 
-    def __call__(self, scene: "Scene", prompts: Sequence[str], shifts: Sequence[Shift | None], task: Task) -> Replies:
+    scene: "Scene"
+    prompts: Sequence[str]
+    shifts: Sequence[Intervention | None]
+
+
+class Decoder(Protocol):
+    """A frozen dataclass, whose repr is recorded with its answers.
+
+    One that can share passes between photos also has `together(requests, task)`, which gives a `Replies` for each.
+    """
+
+    def __call__(
+        self, scene: "Scene", prompts: Sequence[str], shifts: Sequence[Intervention | None], task: Task
+    ) -> Replies:
         """Answer every prompt about one photo under every shift."""
         ...
+
+
+def decode(decoder: Decoder, requests: Sequence[Request], task: Task) -> list[Replies]:
+    """The replies to each request."""
+    if hasattr(decoder, "together"):
+        return decoder.together(requests, task)
+    return [decoder(*request, task) for request in requests]

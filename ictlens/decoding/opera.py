@@ -12,7 +12,7 @@ from ictlens.benchmarks.base import Answer, Task
 from ictlens.decoding.base import Replies
 from ictlens.decoding.beams import Beams
 from ictlens.errors import InputError
-from ictlens.interventions import Shift
+from ictlens.interventions import Intervention, Shift, while_replying
 from ictlens.models.tree import Branch, Node, TokenTree
 from ictlens.pairs.scene import Scene
 
@@ -35,7 +35,9 @@ class OPERA:
         if self.beams < 2 or self.candidates < 1:
             raise InputError(f"OPERA needs at least 2 beams and 1 candidate, not {self}")
 
-    def __call__(self, scene: Scene, prompts: Sequence[str], shifts: Sequence[Shift | None], task: Task) -> Replies:
+    def __call__(
+        self, scene: Scene, prompts: Sequence[str], shifts: Sequence[Intervention | None], task: Task
+    ) -> Replies:
         path, answers = scene.path, {}
         is_image = scene.inputs["input_ids"][0] == path.prompter.image_token
         span = slice(int(is_image.nonzero()[0]), len(is_image))
@@ -43,7 +45,7 @@ class OPERA:
             prompted, size = tree.grow(list(group.values())), tree.size
             for (key, branch), node, hidden in zip(group.items(), prompted.nodes, prompted.hidden, strict=True):
                 tree.rewind(size)
-                search = _Search(self, tree, branch.shift, span, len(node.seen))
+                search = _Search(self, tree, while_replying(branch.shift), span, len(node.seen))
                 tokens = search.run(node, hidden, path.vocabulary.ends, task.max_new_tokens)
                 answers[key] = Answer(path.vocabulary.text(tokens))
         return answers

@@ -1,36 +1,27 @@
 """Greedy and sampled decoding, with or without VCD: one token per reply and pass."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import zip_longest
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from ictlens.benchmarks.base import Answer, Task
-from ictlens.benchmarks.yesno import parse_answer
-from ictlens.decoding.base import Replies
+from ictlens.decoding.base import Replies, Request
+from ictlens.decoding.checked import CheckedReply, check
+from ictlens.decoding.reply import Reply
 from ictlens.decoding.vcd import VCD
 from ictlens.images import pixel_digest
-from ictlens.interventions import Shift
-from ictlens.models.tree import Branch, TokenTree
-from ictlens.models.vocabulary import Vocabulary
+from ictlens.interventions import Intervention
+from ictlens.models.prefix import PrefixPath
+from ictlens.models.tree import Node, TokenTree
 from ictlens.pairs.scene import Scene
+from ictlens.plus.objects import classes_in
+from ictlens.plus.readout import DESCRIPTION, Plus
 from ictlens.store import seed_from
 
-
-@dataclass
-class _Reply:
-    branches: list[Branch]
-    """What to run next: on the clean image, and for VCD on the noised one."""
-    generator: torch.Generator | None
-    tokens: list[int] = field(default_factory=list)
-    margin: float | None = None
-
-    def choose(self, scores: Float[Tensor, "d_vocab"]) -> int:
-        if self.generator is None:
-            return int(scores.argmax())
-        return int(torch.multinomial(scores.cpu().softmax(-1), 1, generator=self.generator))
+_Group = tuple[TokenTree, dict[tuple[int, int], Reply]]
 
 
 @dataclass(frozen=True)
@@ -41,8 +32,28 @@ class Stepwise:
     """Sample at temperature 1 from the whole vocabulary, seeded by this, the image and the prompt."""
     vcd: VCD | None = None
 
-    def __call__(self, scene: Scene, prompts: Sequence[str], shifts: Sequence[Shift | None], task: Task) -> Replies:
-        vocabulary, noised = scene.path.vocabulary, None
+    def __call__(
+        self, scene: Scene, prompts: Sequence[str], shifts: Sequence[Intervention | None], task: Task
+    ) -> Replies:
+        return self.together([Request(scene, prompts, shifts)], task)[0]
+
+    def together(self, requests: Sequence[Request], task: Task) -> list[Replies]:
+        """The replies about several photos, which share every pass after their prompts'."""
+        answers: list[Replies] = [{} for _ in requests]
+        for groups in zip_longest(*(self._started(request, task) for request in requests)):
+            waiting = [(tree, live) for tree, replies in filter(None, groups) if (live := _live(replies.values()))]
+            if waiting:
+                tree, live = waiting[0] if len(waiting) == 1 else _pooled(waiting)
+                while live:
+                    self._step(requests[0].scene.path, tree, live)
+                    live = _live(live)
+            for kept, group in zip(answers, groups, strict=True):
+                kept |= {key: Answer(reply.text, reply.margin) for key, reply in group[1].items()} if group else {}
+        return answers
+
+    def _started(self, request: Request, task: Task) -> Iterator[_Group]:
+        """Groups of replies to one photo, each with its first token chosen."""
+        (scene, prompts, shifts), noised = request, None
         if self.vcd:
             noised = scene.noised(task.noise_step if self.vcd.noise_step is None else self.vcd.noise_step)
         image = None if self.sample_seed is None else pixel_digest(scene.image)
@@ -50,20 +61,25 @@ class Stepwise:
         def generator(prompt: str) -> torch.Generator | None:
             return torch.Generator().manual_seed(seed_from(image, prompt, self.sample_seed)) if image else None
 
-        answers: Replies = {}
-        for tree, group in scene.clean.passes([scene.path.suffix(text) for text in prompts], shifts, beside=noised):
-            replies = {
-                key: _Reply([branch._replace(parent=root) for root in tree.roots], generator(prompts[key[1]]))
-                for key, branch in group.items()
-            }
-            live = list(replies.values())
-            while live:
-                self._step(tree, live, vocabulary, task)
-                live = [reply for reply in live if not _finished(reply.tokens, vocabulary, task)]
-            answers |= {key: Answer(vocabulary.text(reply.tokens), reply.margin) for key, reply in replies.items()}
-        return answers
+        suffixes = [scene.path.suffix(text) for text in prompts]
+        describing = {
+            which: (shift.scores(scene.clean.read(suffixes))[:, DESCRIPTION] > 0).tolist()
+            for which, shift in enumerate(shifts)
+            if isinstance(shift, Plus) and not task.yes_no
+        }
+        for tree, group in scene.clean.passes(suffixes, shifts, beside=noised):
+            replies = {}
+            for (which, index), branch in group.items():
+                branches = [branch._replace(parent=root) for root in tree.roots]
+                start = (branches, scene.path.vocabulary, task, generator(prompts[index]))
+                replies[which, index] = Reply(*start)
+                if isinstance(plus := branch.shift, Plus) and which in describing and describing[which][index]:
+                    given = classes_in(prompts[index])
+                    replies[which, index] = CheckedReply(*start, plus=plus, root=tree.roots[0], given=given)
+            self._step(scene.path, tree, list(replies.values()))
+            yield tree, replies
 
-    def _step(self, tree: TokenTree, live: list[_Reply], vocabulary: Vocabulary, task: Task) -> None:
+    def _step(self, path: PrefixPath, tree: TokenTree, live: list[Reply]) -> None:
         growth = tree.grow([branch for reply in live for branch in reply.branches])
         # Equal branches ended in one node. Projecting each node once keeps their logits exactly equal.
         rows = {node: row for row, node in enumerate(growth.nodes)}
@@ -71,16 +87,22 @@ class Stepwise:
         logits = tree.machine.logits(growth.hidden[list(rows.values())])[[order[node] for node in growth.nodes]]
         logits = logits.unflatten(0, (len(live), -1))
         scores = self.vcd.contrast(logits[:, 0], logits[:, 1]) if self.vcd else logits[:, 0]
-        if task.yes_no and not live[0].tokens:
-            for reply, margin in zip(live, vocabulary.margin(scores).tolist(), strict=True):
-                reply.margin = margin
-        nodes = iter(growth.nodes)
-        for reply, row in zip(live, self.vcd.cut(scores, logits[:, 0]) if self.vcd else scores, strict=True):
-            reply.tokens.append(reply.choose(row))
-            reply.branches = [Branch(next(nodes), reply.tokens[-1:], branch.shift) for branch in reply.branches]
+        nodes, allowed = iter(growth.nodes), self.vcd.cut(scores, logits[:, 0]) if self.vcd else scores
+        for reply, row, choices in zip(live, scores, allowed, strict=True):
+            reply.extend([next(nodes) for _ in reply.branches], choices)
+            if len(reply.tokens) == 1:
+                reply.note_margin(row)
+        check(path, tree, live)
 
 
-def _finished(tokens: list[int], vocabulary: Vocabulary, task: Task) -> bool:
-    if tokens[-1] in vocabulary.ends or len(tokens) >= task.max_new_tokens:
-        return True
-    return task.yes_no and parse_answer(vocabulary.text(tokens)) is not None
+def _live(replies: Iterable[Reply]) -> list[Reply]:
+    return [reply for reply in replies if not reply.finished]
+
+
+def _pooled(groups: Sequence[tuple[TokenTree, list[Reply]]]) -> tuple[TokenTree, list[Reply]]:
+    tree, offsets = TokenTree.joined([tree for tree, _ in groups])
+    for (_, replies), offset in zip(groups, offsets, strict=True):
+        moved = cache(partial(Node.moved, slots=offset))  # replies that share a node must go on sharing it
+        for reply in replies:
+            reply.move(moved)
+    return tree, [reply for _, replies in groups for reply in replies]

@@ -16,6 +16,7 @@ from typing import Any
 from ictlens.benchmarks.answers import to_answer
 from ictlens.benchmarks.base import Answer
 from ictlens.errors import InputError
+from ictlens.processes import is_main
 from ictlens.records import read_json, read_records
 from ictlens.store import check_writable, exclusive, json_lines, write_bytes, write_json
 
@@ -55,10 +56,13 @@ class AnswerFile:
 
 
 class Folder:
-    """Refuses to mix a run with what an earlier one of other settings left. Without a path, keeps nothing."""
+    """Refuses to mix a run with what an earlier one of other settings left.
+
+    Without a path it keeps nothing, and of several processes only the main one touches it.
+    """
 
     def __init__(self, path: Path | None) -> None:
-        self.path = path
+        self.path = path if is_main() else None
         self._settings: dict[str, Any] = {}
         self._unwritten: dict[Path, bytes] = {}
 

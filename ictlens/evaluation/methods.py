@@ -12,16 +12,17 @@ from ictlens.decoding.stepwise import Stepwise
 from ictlens.decoding.vcd import VCD
 from ictlens.errors import InputError
 from ictlens.ict import ICT
-from ictlens.interventions import Shift
+from ictlens.interventions import Intervention
 
 WITH_STEERING = ("plain", "ict", "ict-image", "ict-object", "yes-bias", "random-shift")
+PLUS = "ict-plus"
 
 _ABLATIONS: dict[str, dict[str, Any]] = {
     "ict": {},
     "ict-image": {"beta": 0.0},
     "ict-object": {"alpha": 0.0},
 }
-_SHIFTS = (*_ABLATIONS, "random-shift")
+_SHIFTS = (*_ABLATIONS, "random-shift", PLUS)
 _DECODINGS = ("sampled", "vcd", "opera")
 _SAMPLES = 3
 
@@ -35,7 +36,7 @@ class Method:
     """
 
     name: str
-    shift: Shift | None = None
+    shift: Intervention | None = None
     decoders: tuple[Decoder, ...] = (Stepwise(),)
     """With several (sampling seeds), the result is their mean, with its spread."""
     yes_bias: float | None = None
@@ -69,8 +70,9 @@ def resolve(
         "ict" if isinstance(each, ICT) else each.strip().lower() if isinstance(each, str) else each
         for each in wanted or (WITH_STEERING if steering else ["plain"])
     ]
-    if any(isinstance(item, str) and set(item.split("+")) & set(_ABLATIONS) for item in items):
-        items = ["plain", *items, "yes-bias", "random-shift"]
+    parts = {part for item in items if isinstance(item, str) for part in item.split("+")}
+    if parts & {*_ABLATIONS, PLUS}:
+        items = ["plain", *items, "yes-bias", *["random-shift"] * bool(parts & set(_ABLATIONS))]
     methods = []
     for item in dict.fromkeys(items):
         if not isinstance(item, str | Method):
@@ -91,11 +93,11 @@ def check_name(name: str, *, has_steering: bool) -> None:
     composed = len(shifts) + len(decodings) == len(parts) and len(shifts) <= 1
     if parts not in (["plain"], ["yes-bias"]) and not composed:
         raise InputError(
-            f"unknown method {name!r}; choose from {', '.join((*WITH_STEERING, *_DECODINGS))}, "
+            f"unknown method {name!r}; choose from {', '.join((*WITH_STEERING, PLUS, *_DECODINGS))}, "
             f"or join a shift and a decoding, as in ict+vcd"
         )
-    if "opera" in decodings and len(decodings) > 1:
-        raise InputError(f"{name!r}: OPERA is a beam search, and combines with a shift only")
+    if "opera" in decodings and (len(decodings) > 1 or PLUS in parts):
+        raise InputError(f"{name!r}: OPERA is a beam search, and combines with a constant shift only")
     if not has_steering and (shifts or parts == ["yes-bias"]):
         raise InputError(f"method {name!r} needs fitted steering; pass steering= (--steering)")
 
@@ -110,6 +112,8 @@ def named(name: str, steering: ICT | None, *, transfer: bool, seed: int) -> Meth
     kind = next((part for part in parts if part in _SHIFTS), None)
     if steering and name == "yes-bias":
         return replace(method, yes_bias=steering.tuning.yes_bias, details={"yes_bias": steering.tuning.yes_bias})
+    if steering and kind == PLUS:
+        return replace(method, shift=steering.require_plus())
     if steering and kind:
         ict = replace(steering, setting=replace(steering.setting, **_ABLATIONS.get(kind, {})))
         shift = ict.shift(transfer=transfer)

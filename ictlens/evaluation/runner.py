@@ -1,41 +1,26 @@
-"""`evaluate`: every method on every benchmark, a photo at a time."""
+"""`evaluate`: every method on every benchmark, with paired intervals."""
 
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from ictlens.benchmarks.base import Item, Task, by_benchmark
+from ictlens.benchmarks.base import Item, by_benchmark
 from ictlens.benchmarks.yesno import check_prompt
-from ictlens.decoding.base import Decoder
 from ictlens.errors import InputError
-from ictlens.evaluation.folder import AnswerFile, Folder, file_name
+from ictlens.evaluation.answering import Job, answer_all
+from ictlens.evaluation.folder import Folder, file_name
 from ictlens.evaluation.intervals import FEWEST_IMAGES, score
 from ictlens.evaluation.methods import Method, resolve
 from ictlens.evaluation.side_by_side import write_side_by_side
 from ictlens.ict import ICT
 from ictlens.images import ImageId
 from ictlens.models.hooked import HookedLVLM
-from ictlens.models.prefix import PrefixPath
-from ictlens.pairs.scene import Scene
-from ictlens.progress import track
 from ictlens.results import Results
 from ictlens.samples import identify, located
 from ictlens.store import digest
-
-
-@dataclass(frozen=True, eq=False)
-class _Job:
-    """One method, with one of its decoders, on one benchmark."""
-
-    benchmark: str
-    method: Method
-    decoder: Decoder
-    task: Task
-    file: AnswerFile
 
 
 def evaluate(
@@ -58,9 +43,9 @@ def evaluate(
     Args:
         model: The model, with no hooks on it.
         questions: What `load_pope` or another loader returned, or a list of such lists.
-        methods: Names (`plain`, `ict`, `ict-image`, `ict-object`, `yes-bias`, `random-shift`, `sampled`,
-            `vcd`, `opera`, or joined as in `ict+vcd`), an `ICT`, or `Method`s of your own. Plain decoding,
-            the yes-bias and a random shift are always added beside ICT. By default, the first six.
+        methods: Names (`plain`, `ict`, `ict-image`, `ict-object`, `yes-bias`, `random-shift`, `ict-plus`,
+            `sampled`, `vcd`, `opera`, or joined as in `ict+vcd`), an `ICT`, or `Method`s of your own. Plain
+            decoding, the yes-bias and a random shift are always added beside ICT. By default, the first six.
         steering: The fit that named methods use. Its prompt and preprocessing apply to all methods.
         out: A folder for answers and results.json. The same call resumes from it.
         prompt: The name of the instruction after a yes/no question, in place of the steering's or `yes-no`.
@@ -100,16 +85,7 @@ def evaluate(
     ):
         jobs = {name: _jobs(folder, items, ids, chosen, max_new_tokens) for name, items in benchmarks.items()}
         folder.begin()
-        about: defaultdict[ImageId, list[Item]] = defaultdict(list)
-        for item in (item for items in benchmarks.values() for item in items):
-            about[ids[item.image]].append(item)
-        waiting = [
-            items
-            for items in about.values()
-            if any(item.id not in job.file.answers for item in items for job in jobs[item.benchmark])
-        ]
-        for items in track(waiting, "Answering", show=progress):
-            path.within_memory(partial(_answer, path, items, jobs, prompt, seed))
+        answer_all(path, benchmarks, ids, jobs, prompt=prompt, seed=seed, progress=progress)
         return _report(folder, benchmarks, ids, jobs, notes)
 
 
@@ -121,6 +97,8 @@ def _select(
     selected, notes = {}, []
     for name, items in benchmarks.items():
         kept, overlap = set[Path](), set[Path]()
+        if limit is None:
+            ids |= identify(item for item in items if item.image not in ids)
         for item in items:
             if len(kept) == limit:
                 break
@@ -148,7 +126,7 @@ def _jobs(
     ids: Mapping[Path, ImageId],
     methods: list[Method],
     max_new_tokens: int | None,
-) -> list[_Job]:
+) -> list[Job]:
     benchmark, task = items[0].benchmark, items[0].task
     task = replace(task, max_new_tokens=max_new_tokens or task.max_new_tokens)
     folder.ask(benchmark, [{**item.row(item.image.name), "sha256": ids[item.image].digest} for item in items])
@@ -164,46 +142,17 @@ def _jobs(
                 **method.details,
             }
             file = folder.answer_file(benchmark, method.name + f"#{repeat}" * (len(method.decoders) > 1), settings)
-            jobs.append(_Job(benchmark, method, decoder, task, file))
+            jobs.append(Job(benchmark, method, decoder, task, file))
     if not jobs:
         raise InputError(f"{benchmark}: a yes-bias applies to yes/no questions only")
     return jobs
-
-
-def _answer(path: PrefixPath, items: list[Item], jobs: Mapping[str, list[_Job]], instruction: str, seed: int) -> None:
-    """Everything about one photo. Methods that decode alike share passes, and a repeated prompt is run once.
-
-    Answers that are already there are computed again but not rewritten, so that a resumed run makes
-    the very passes that an unbroken one does.
-    """
-    scene = Scene(path, items[0].image, seed=seed)
-    together: defaultdict[tuple[Decoder, Task], defaultdict[_Job, list[Item]]] = defaultdict(lambda: defaultdict(list))
-    for item in items:
-        for job in jobs[item.benchmark]:
-            together[job.decoder, job.task][job].append(item)
-    for (decoder, task), asked in together.items():
-        if all(item.id in job.file.answers for job, its in asked.items() for item in its):
-            continue
-        prompts = _numbered(item.prompt(instruction) for its in asked.values() for item in its)
-        shifts = _numbered(job.method.shift for job in asked)
-        with located(items[0].source):
-            replies = decoder(scene, list(prompts), list(shifts), task)
-        for job, its in asked.items():
-            new = [(item.id, item.prompt(instruction)) for item in its if item.id not in job.file.answers]
-            job.file.add(
-                [(key, text, job.method.finish(replies[shifts[job.method.shift], prompts[text]])) for key, text in new]
-            )
-
-
-def _numbered(values: Iterable[Any]) -> dict[Any, int]:
-    return {value: number for number, value in enumerate(dict.fromkeys(values))}
 
 
 def _report(
     folder: Folder,
     benchmarks: Mapping[str, list[Item]],
     ids: Mapping[Path, ImageId],
-    jobs: Mapping[str, list[_Job]],
+    jobs: Mapping[str, list[Job]],
     notes: list[str],
 ) -> Results:
     rows = []

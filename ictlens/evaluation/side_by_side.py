@@ -14,7 +14,7 @@ def write_side_by_side(path: Path, items: Sequence[Item], replies: Mapping[str, 
     page.text("No judge has rated these replies.")
     for item in items:
         if item.image != shown:
-            page.pictures([(open_image(item.image), item.image.name)], size=(360, 280))
+            page.pictures([(open_image(item.image), item.image.name)], side=360)
             shown = item.image
         page.table(Table(item.text, list(replies), [[each[item.id] for each in replies.values()]], prose=True))
     page.save(path)

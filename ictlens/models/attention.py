@@ -1,6 +1,8 @@
 """Taps inside attention. Only a layer whose scores or pattern are hooked leaves the fused kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,7 +36,7 @@ class _Rerouted:
 
 
 def in_attention(find: Find, step: str) -> Tap:
-    """`step` is `rot_q`, `attn_scores` or `pattern`."""
+    """`step` is `rot_q`, `attn_scores` or `pattern`; or `packed`, which edits nothing."""
 
     def tap(edit: Edit) -> Callable[[], None]:
         attention = find()
@@ -52,6 +54,16 @@ def in_attention(find: Find, step: str) -> Tap:
     return tap
 
 
+@contextmanager
+def packed_queries(layers: Iterable[Any]) -> Iterator[None]:
+    """Under a mask, let query heads that share a key head attend together. transformers would copy the keys."""
+    with ExitStack() as stack:
+        for layer in layers:
+            if getattr(layer.self_attn, "num_key_value_groups", 1) > 1:
+                stack.callback(in_attention(partial(getattr, layer, "self_attn"), "packed")(torch.clone))
+        yield
+
+
 def _attend(
     module: Any,
     query: Float[Tensor, "batch head pos d_head"],
@@ -62,8 +74,14 @@ def _attend(
 ) -> tuple[Float[Tensor, "batch pos head d_head"], Tensor | None]:
     config: _Rerouted = module.config
     query = config.apply("rot_q", query.transpose(1, 2)).transpose(1, 2)
-    if set(config.edits.values()) == {"rot_q"} and config.original._attn_implementation == "sdpa":
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    steps = set(config.edits.values())
+    if steps <= {"rot_q", "packed"} and config.original._attn_implementation == "sdpa":
+        if "packed" not in steps or attention_mask is None:
+            return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+        rows = query.reshape(*key.shape[:2], -1, query.shape[3])
+        mask = attention_mask.repeat(1, 1, query.shape[1] // key.shape[1], 1)
+        z = nn.functional.scaled_dot_product_attention(rows, key, value, mask, scale=kwargs["scaling"])
+        return z.reshape(query.shape).transpose(1, 2), None
 
     key, value = (repeat_kv(x, query.shape[1] // x.shape[1]) for x in (key, value))
     scores = query @ key.mT * kwargs["scaling"]

@@ -54,6 +54,13 @@ def as_seen(prompter: Prompter, inputs: Mapping[str, Tensor]) -> list[Image.Imag
     ]
 
 
+def widest_view(prompter: Prompter, size: tuple[int, int]) -> int:
+    """Which view of a photo of this size shows the most of it: the overview, if it is tiled."""
+    geometry, (width, height) = Geometry(prompter, size), size
+    corners = [Box(x * width, y * height, (x + 0.2) * width, (y + 0.2) * height) for x in (0, 0.8) for y in (0, 0.8)]
+    return int(torch.stack([geometry.mask([corner]).flatten(1).any(1) for corner in corners]).sum(0).argmax())
+
+
 def token_boxes(prompter: Prompter, core: Any, image: ImageLike) -> Float[Tensor, "image_token 4"]:
     """The rectangle of the photo under each image token."""
     photo = open_image(image)

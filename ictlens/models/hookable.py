@@ -8,7 +8,7 @@ from transformer_lens.hook_points import HookPoint
 from transformer_lens.utilities import Slice
 
 from ictlens.heads import ModelId
-from ictlens.interventions import AddShift
+from ictlens.interventions import FittedHook
 from ictlens.models.cache import recorder
 from ictlens.models.names import NamesFilter, cached_by_default, select
 
@@ -39,8 +39,8 @@ class Hookable(HookedRootModule):
         prepend: bool = False,
     ) -> None:
         """Add a hook function to the point with this name, or to all that a predicate accepts."""
-        if isinstance(hook, AddShift):
-            hook.shift.check(self.id)
+        if isinstance(hook, FittedHook):
+            hook.check(self.id)
         for chosen in select(name, self.hook_dict):
             super().add_hook(chosen, hook, dir, is_permanent, level, prepend)
 

@@ -1,16 +1,20 @@
-"""A faster float32 matrix product for CPUs with AVX-512."""
+"""Faster float32 matrix products for CPUs with AVX-512."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+_LONG = 256  # with fewer queries, a loop over heads costs more than it gains
+_MOST_SCORES = 2**22  # per head; beyond this the fused kernel's small working set wins
 
-class _OneDnnLinear(TorchFunctionMode):
-    """Sends `linear` to oneDNN. PyTorch's default, MKL, leaves AVX-512 unused on AMD processors."""
+
+class _OneDnn(TorchFunctionMode):
+    """Sends `linear` and a vision tower's attention to oneDNN. PyTorch's default, MKL, leaves AVX-512 unused on AMD."""
 
     def __torch_function__(
         self,
@@ -20,8 +24,9 @@ class _OneDnnLinear(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if func is nn.functional.linear and not kwargs and all(map(_plain, args)):
-            x, weight, bias = (*args, None)[:3]
-            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+            return _linear(*args)
+        if func is nn.functional.scaled_dot_product_attention and kwargs and _is_open(args, kwargs):
+            return _attention(*args, scale=kwargs["scale"])
         return func(*args, **kwargs or {})
 
 
@@ -29,8 +34,29 @@ def _plain(x: Any) -> bool:
     return x is None or (type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype == torch.float32)
 
 
-def fast_linear(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _is_open(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this is attention of many tokens to all others."""
+    if len(args) != 3 or kwargs.get("attn_mask") is not None or not kwargs.get("scale"):
+        return False
+    query, key, _ = args
+    simple = not any(value for name, value in kwargs.items() if name != "scale") and all(map(_plain, args))
+    return simple and query.shape[-2] >= _LONG and query.shape[-2] * key.shape[-2] <= _MOST_SCORES
+
+
+def _attention(*inputs: Float[Tensor, "batch head pos d_head"], scale: float) -> Float[Tensor, "batch head pos d_head"]:
+    heads = [
+        _linear(_linear(query * scale, key.contiguous()).softmax(-1), value.T.contiguous())
+        for query, key, value in zip(*(x.flatten(0, 1) for x in inputs), strict=True)
+    ]
+    return torch.stack(heads).unflatten(0, inputs[0].shape[:2])
+
+
+def fast_kernels(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
     """A context for passes that need no gradient. `torch.backends.mkldnn.enabled = False` turns it off."""
     usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     suited = (device.type, dtype, torch.backends.cpu.get_cpu_capability()) == ("cpu", torch.float32, "AVX512")
-    return _OneDnnLinear() if usable and suited else nullcontext()
+    return _OneDnn() if usable and suited else nullcontext()

@@ -12,7 +12,11 @@ from ictlens.models.qwen_vl import checkpoint
 
 
 def default_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    """An accelerator if there is one; under `accelerate launch`, this process's own."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    if device and "LOCAL_RANK" in os.environ:
+        return torch.device(device.type, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+    return device or torch.device("cpu")
 
 
 def load(name: str | os.PathLike[str], *, dtype: Any, device: Any, device_map: Any, **options: Any) -> tuple[Any, Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ictlens.errors import InputError
 from ictlens.heads import Site, hook_name
-from ictlens.interventions import Shift
+from ictlens.interventions import Intervention
 from ictlens.models.families import ADDING_A_FAMILY
 from ictlens.models.hookable import Hookable
 from ictlens.models.inputs import PER_TOKEN, Inputs, Prompter
@@ -26,7 +26,7 @@ T = TypeVar("T")
 Suffix = tuple[int, ...]
 """The tokens of a prompt that follow its last image token."""
 
-_TOKENS_PER_PASS = 512  # attention in a packed row is quadratic, so long lists go in pieces
+_TOKENS_PER_PASS = {"cpu": 512}  # attention in a packed row is quadratic, so long lists go in pieces
 
 
 class PrefixPath:
@@ -39,8 +39,9 @@ class PrefixPath:
                 f"call model.reset_hooks(), and pass steering as a method"
             )
         self.machine, self.prompter = Machine(model, parts, run), prompter
-        self.tokens_per_pass = _TOKENS_PER_PASS
-        self._shifts: dict[Shift, Shift | None] = {}
+        self.tokens_per_pass = _TOKENS_PER_PASS.get(parts.device.type, 2048)
+        self._shifts: dict[Intervention, Intervention | None] = {}
+        self._by_digest: dict[str, Intervention] = {}
         self._suffixes: dict[tuple[str, str], Suffix] = {}
 
     @cached_property
@@ -78,19 +79,16 @@ class PrefixPath:
             self._suffixes[prompt, reply] = tuple(ids[self._split(ids) :])
         return self._suffixes[prompt, reply]
 
-    def canonical(self, shift: Shift | None) -> Shift | None:
+    def canonical(self, shift: Intervention | None) -> Intervention | None:
         """One checked object for equal shifts and None for a zero one, so that they agree exactly."""
         if shift is not None and shift not in self._shifts:
             shift.check(self.machine.model.id)
-            same = (
-                other
-                for other in self._shifts.values()
-                if other
-                and (other.positions, other.site) == (shift.positions, shift.site)
-                and torch.equal(other.vectors, shift.vectors)
-            )
-            self._shifts[shift] = next(same, shift) if shift.vectors.any() else None
+            self._shifts[shift] = self._by_digest.setdefault(shift.digest, shift) if shift.heads else None
         return shift and self._shifts[shift]
+
+    def margin(self, hidden: Float[Tensor, "row d_model"]) -> Float[Tensor, "row"]:
+        """log P(yes) - log P(no) after these final hidden states, on the CPU."""
+        return self.vocabulary.margin(self.machine.logits(hidden)).cpu()
 
     def within_memory(self, work: Callable[[], T]) -> T:
         """`work()`, with passes half as large from then on each time that memory runs out."""
@@ -131,11 +129,14 @@ class Prefix:
     def _unsteered(self) -> TokenTree:
         return TokenTree.prefill(self.path.machine, self._encoded)
 
-    def _tree(self, shift: Shift | None) -> TokenTree:
-        return TokenTree.prefill(self.path.machine, self._encoded, shift) if shift else self._unsteered
+    def _tree(self, shift: Intervention | None) -> TokenTree:
+        if shift:
+            return TokenTree.prefill(self.path.machine, self._encoded, shift)
+        self._unsteered.rewind()
+        return self._unsteered
 
     def passes(
-        self, suffixes: Sequence[Suffix], shifts: Sequence[Shift | None], *, beside: "Prefix | None" = None
+        self, suffixes: Sequence[Suffix], shifts: Sequence[Intervention | None], *, beside: "Prefix | None" = None
     ) -> Iterator[tuple[TokenTree, dict[tuple[int, int], Branch]]]:
         """Every pairing of shift and suffix, by their indices, in groups that one pass of a tree can take.
 
@@ -145,13 +146,14 @@ class Prefix:
         """
         longest = max(map(len, suffixes), default=0)
         self.path.prompter.check_length(self._encoded["inputs_embeds"].shape[1] + longest)
-        sharing: dict[Shift | None, list[tuple[int, Shift | None]]] = {}
+        sharing: dict[Intervention | None, list[tuple[int, Intervention | None]]] = {}
         for which, shift in enumerate(shifts):
             shift = self.path.canonical(shift)
             sharing.setdefault(shift if shift and shift.positions == "all" else None, []).append((which, shift))
 
         for on_prefix, members in sharing.items():
-            tree = self._tree(on_prefix) + beside._tree(on_prefix) if beside else self._tree(on_prefix)
+            tree = self._tree(on_prefix)
+            tree = TokenTree.joined([tree, beside._tree(on_prefix)])[0] if beside else tree
             budget = max(1, self.path.tokens_per_pass // len(tree.roots))
             size = min(budget, max(1, budget // (longest + len(members))) * len(members))
             pairings = [
@@ -165,6 +167,23 @@ class Prefix:
 
     def read(self, suffixes: Sequence[Suffix], site: Site = "z") -> Float[Tensor, "suffix layer ..."]:
         """Every layer's activation at each suffix's last token, on the CPU. No logits are computed."""
+        return self.read_with_hidden(suffixes, site)[0]
+
+    def read_with_hidden(
+        self, suffixes: Sequence[Suffix], site: Site = "z"
+    ) -> tuple[Float[Tensor, "suffix layer ..."], Float[Tensor, "suffix d_model"]]:
+        """The same, and what the vocabulary projection would get."""
         names = [hook_name(site, layer) for layer in range(len(self.path.machine.parts.decoder.layers))]
-        grown = (tree.grow(list(group.values()), keep=names) for tree, group in self.passes(suffixes, [None]))
-        return torch.cat([torch.stack(growth.kept, dim=1).cpu() for growth in grown])
+        grown = [tree.grow(list(group.values()), keep=names) for tree, group in self.passes(suffixes, [None])]
+        return torch.cat([torch.stack(each.kept, dim=1).cpu() for each in grown]), torch.cat(
+            [each.hidden for each in grown]
+        )
+
+    def margins(
+        self, suffixes: Sequence[Suffix], shifts: Sequence[Intervention | None]
+    ) -> Float[Tensor, "shift suffix"]:
+        """log P(yes) - log P(no) after each suffix under each shift, on the CPU."""
+        margins = torch.empty(len(shifts), len(suffixes))
+        for tree, group in self.passes(suffixes, shifts):
+            margins[tuple(zip(*group, strict=True))] = self.path.margin(tree.grow(list(group.values())).hidden)
+        return margins

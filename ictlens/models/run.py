@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -21,7 +21,7 @@ def last_real(attention_mask: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch"]:
 class Run:
     """Watches the inputs of the Hugging Face model while any of one wrapper's hook points is in use."""
 
-    def __init__(self, core: nn.Module) -> None:
+    def __init__(self, core: Any) -> None:
         self._core = core
         self._users = 0
         self._handle: RemovableHandle | None = None
@@ -75,3 +75,14 @@ class Run:
                 self._response = positions == n - 1
         self._response = self._response.to(like)
         return self._response
+
+    def image_prompt_end(self, like: Float[Tensor, "batch pos ..."]) -> Bool[Tensor, "#batch pos"] | None:
+        """True at the last token of each prompt that has an image. None in a pass of generated tokens."""
+        n, length = like.shape[1], self._prompt_length
+        if self.past and (n == 1 if length is None else self.past >= length):
+            return None
+        response = self.response(like).bool()
+        end = response & (response.cumsum(1) == 1)
+        if self.past or self.input_ids is None:  # the image, if any, is not in this pass
+            return end
+        return end & (self.input_ids == self._core.config.image_token_id).any(1, keepdim=True).to(end.device)

@@ -1,8 +1,8 @@
 """Many continuations of one prefix, packed into a single row under a tree-shaped attention mask."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,14 +11,16 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens.hook_points import HookPoint
-from transformers import DynamicCache
+from transformers import Cache
 
 from ictlens.errors import InputError
 from ictlens.heads import Site, hook_name
-from ictlens.interventions import FwdHooks, Shift
+from ictlens.interventions import FwdHooks, Intervention, Shift
+from ictlens.models.attention import packed_queries
 from ictlens.models.hookable import Hookable
-from ictlens.models.kernels import fast_linear
-from ictlens.models.parts import Parts
+from ictlens.models.kernels import fast_kernels
+from ictlens.models.kv import growing_cache
+from ictlens.models.parts import Parts, inputs_of
 from ictlens.models.run import Run
 
 
@@ -29,14 +31,15 @@ class Machine:
     model: Hookable
     parts: Parts
     run: Run
+    grad: bool = False
 
     @contextmanager
     def running(self, hooks: FwdHooks | None = None) -> Iterator[None]:
         with (
             self.model.hooks(hooks or []),
             self.run.driving(),
-            torch.no_grad(),
-            fast_linear(self.parts.device, self.parts.dtype),
+            torch.set_grad_enabled(self.grad),
+            nullcontext() if self.grad else fast_kernels(self.parts.device, self.parts.dtype),
         ):
             yield
 
@@ -57,13 +60,16 @@ class Node:
     position: int
     """The rotary position of the next token."""
 
+    def moved(self, slots: int) -> "Node":
+        return Node(self.seen + slots, self.position)
+
 
 class Branch(NamedTuple):
     """Tokens to put after a node. The shift applies to the last of them, or to all if it says so."""
 
     parent: Node
     tokens: Sequence[int]
-    shift: Shift | None = None
+    shift: Intervention | None = None
 
 
 class Growth(NamedTuple):
@@ -78,31 +84,38 @@ class Growth(NamedTuple):
 class TokenTree:
     """A KV cache that holds each prefix once, and any number of sequences that continue them."""
 
-    def __init__(self, machine: Machine, cache: DynamicCache, roots: list[Node]) -> None:
+    def __init__(self, machine: Machine, cache: Cache, roots: list[Node]) -> None:
         self.machine, self._cache, self.roots = machine, cache, roots
         self._tables: dict[Site, tuple[tuple[Shift, ...], dict[int, Tensor]]] = {}
 
     @classmethod
-    def prefill(cls, machine: Machine, encoded: dict[str, Any], shift: Shift | None = None) -> "TokenTree":
+    def prefill(cls, machine: Machine, encoded: dict[str, Any], shift: Intervention | None = None) -> "TokenTree":
         """From `encoded`, the arguments that the model hands its decoder, with `shift` at every position."""
-        # Made without a config, so that sliding-window layers keep every key too; masks apply the window.
-        cache = DynamicCache()
-        with machine.running(shift.hooks(positions="all") if shift else None):
-            machine.parts.decoder(**{**encoded, "past_key_values": cache, "use_cache": True})
+        cache, decoder = growing_cache(), machine.parts.decoder
+        with machine.running(shift.hooks() if shift else None):
+            # Of the last layer, only the keys and values are ever used.
+            last = decoder.layers[-1].self_attn.o_proj
+            inputs_of(last, lambda: decoder(**{**encoded, "past_key_values": cache, "use_cache": True}))
         length, positions = encoded["inputs_embeds"].shape[1], encoded.get("position_ids")
         # Qwen gives an image fewer positions than tokens, on three axes.
         root = Node(np.arange(length), length if positions is None else int(positions[-3:].max()) + 1)
         return cls(machine, cache, [root])
 
-    def __add__(self, other: "TokenTree") -> "TokenTree":
-        """A new tree with the prefixes of both, whose continuations can then share a pass."""
-        cache = DynamicCache()
-        for tree in (self, other):
-            tree.rewind()
-            for index, layer in enumerate(tree._layers):
-                cache.update(layer.keys, layer.values, index)
-        moved = [Node(root.seen + self.size, root.position) for root in other.roots]
-        return TokenTree(self.machine, cache, self.roots + moved)
+    @classmethod
+    def joined(cls, trees: Sequence["TokenTree"]) -> tuple["TokenTree", list[int]]:
+        """A new tree with all that these hold, so that they share passes, and how far each one's nodes moved."""
+        cache, offsets = growing_cache(), np.cumsum([0, *(tree.size for tree in trees[:-1])]).tolist()
+        for index, layers in enumerate(zip(*(tree._layers for tree in trees), strict=True)):
+            keys, values = (torch.cat([getattr(layer, name) for layer in layers], 2) for name in ("keys", "values"))
+            cache.update(keys, values, index)
+        roots = [root.moved(offset) for tree, offset in zip(trees, offsets, strict=True) for root in tree.roots]
+        return cls(trees[0].machine, cache, roots), offsets
+
+    def differentiable(self) -> "TokenTree":
+        """A copy whose further passes keep their gradients."""
+        copy, _ = self.joined([self])
+        copy.machine = replace(self.machine, grad=True)
+        return copy
 
     @property
     def _layers(self) -> list[Any]:
@@ -115,7 +128,7 @@ class TokenTree:
 
     def rewind(self, size: int | None = None) -> None:
         """Forget all but the first `size` tokens; by default, all but the prefixes."""
-        size = sum(len(root.seen) for root in self.roots) if size is None else size
+        size = int(self.roots[-1].seen[-1]) + 1 if size is None else size
         for layer in self._layers:  # one by one, since a pass that failed leaves them of unequal length
             layer.crop(size - layer.get_seq_length())
 
@@ -130,13 +143,13 @@ class TokenTree:
         self.rewind(since + len(kept))
         return [Node(slots[node.seen], node.position) for node in nodes]
 
-    def grow(self, branches: Sequence[Branch], *, keep: Sequence[str] = ()) -> Growth:
+    def grow(self, branches: Sequence[Branch], *, keep: Sequence[str] = (), hooks: FwdHooks | None = None) -> Growth:
         """Run all branches in one pass. Tokens that several share, unsteered or steered alike, run once.
 
-        `keep` names the hook points to read, in the order in which they fire.
+        `keep` names the hook points to read, in the order in which they fire. `hooks` see the packed row.
         """
         start = self.size
-        new: dict[tuple[Node, int, Shift | None], Node] = {}
+        new: dict[tuple[Node, int, Intervention | None], Node] = {}
         ends = []
         for node, tokens, shift in branches:
             for index, token in enumerate(tokens, 1):
@@ -154,7 +167,9 @@ class TokenTree:
         def read(activation: Tensor, hook: HookPoint) -> None:
             kept.append(activation.movedim(hook.pos_dim or 1, 1)[0, last].to(device))
 
-        with machine.running([*self._steering([shift for _, _, shift in new]), *((name, read) for name in keep)]):
+        steering = self._steering([shift for _, _, shift in new])
+        reading: FwdHooks = [(name, read) for name in keep]
+        with machine.running(steering + (hooks or []) + reading), packed_queries(machine.parts.decoder.layers):
             hidden = machine.parts.decoder(
                 input_ids=torch.tensor([[token for _, token, _ in new]], device=device),
                 position_ids=torch.tensor([[parent.position for parent, _, _ in new]], device=device),
@@ -180,17 +195,22 @@ class TokenTree:
             return {"full_attention": mask(None), "sliding_attention": mask(window)}
         return mask(None if kinds else window)
 
-    def _steering(self, per_token: list[Shift | None]) -> FwdHooks:
-        """One add per layer that gives every token its own shift."""
-        parts, hooks = self.machine.parts, FwdHooks()
-        for site in {shift.site for shift in per_token if shift}:
-            shifts = tuple(shift for shift in dict.fromkeys(per_token) if shift and shift.site == site)
+    def _steering(self, per_token: list[Intervention | None]) -> FwdHooks:
+        """Gives every token its own intervention. All constant shifts together are one add per layer."""
+        parts, hooks, constant = self.machine.parts, FwdHooks(), []
+        for each in dict.fromkeys(per_token):
+            if isinstance(each, Shift):
+                constant.append(each)
+            elif each:
+                hooks += each.hooks_at(torch.tensor([[other is each for other in per_token]], device=parts.device))
+        for site in {shift.site for shift in constant}:
+            shifts = tuple(shift for shift in constant if shift.site == site)
             if self._tables.get(site, [()])[0] != shifts:  # decoding asks for the same ones step after step
                 table = torch.stack([shift.vectors.flatten(1) for shift in shifts], dim=1)
                 table = torch.nn.functional.pad(table, (0, 0, 1, 0))  # row 0 is for unsteered tokens
                 layers = table.flatten(1).any(1).nonzero()[:, 0].tolist()
                 self._tables[site] = shifts, {layer: table[layer].to(parts.device, parts.dtype) for layer in layers}
-            rows: dict[Shift | None, int] = {shift: row for row, shift in enumerate(shifts, 1)}
+            rows: dict[Intervention | None, int] = {shift: row for row, shift in enumerate(shifts, 1)}
             index = torch.tensor([rows.get(shift, 0) for shift in per_token], device=parts.device)
             tables = self._tables[site][1]
             hooks += [(hook_name(site, layer), partial(_add_rows, tables[layer], index)) for layer in tables]

@@ -11,7 +11,7 @@ from typing import Protocol
 from ictlens.benchmarks.coco import place, read_coco
 from ictlens.errors import InputError
 from ictlens.images import Box, Frame, ImageId, image_key
-from ictlens.progress import track
+from ictlens.processes import from_main, shared_out
 from ictlens.samples import Photo
 from ictlens.store import cache_folder, digest, write_json
 
@@ -81,23 +81,22 @@ def locate(
         image: cache_folder("boxes") / f"{digest(detector.key, ids[image].digest, names[image])}.json"
         for image in names
     }
-    found: dict[Path, Found] = {}
+    kept = {image: file for image, file in files.items() if detector.key}
+    found = from_main(lambda: {image: json.loads(file.read_bytes()) for image, file in kept.items() if file.exists()})
     # Padding one image to the size of another would change its boxes, so only equal sizes share a batch.
     by_size: defaultdict[Frame, list[Path]] = defaultdict(list)
-    for image, file in files.items():
-        if detector.key and file.exists():
-            found[image] = json.loads(file.read_bytes())
-        elif names[image]:
+    for image in names:
+        if names[image] and image not in found:
             by_size[Frame.of(image)].append(image)
     batches = [group[start : start + _BATCH] for group in by_size.values() for start in range(0, len(group), _BATCH)]
-    batch_of = {image: batch for batch in batches for image in batch}
-    for image in track(batch_of, "Detecting", show=progress):
-        if image not in found:
-            batch = batch_of[image]
-            for each, boxes in zip(batch, detector.detect(batch, [names[each] for each in batch]), strict=True):
-                found[each] = boxes
-                if detector.key:
-                    write_json(files[each], boxes)
+
+    def detect(batch: list[Path]) -> dict[Path, Found]:
+        return dict(zip(batch, detector.detect(batch, [names[each] for each in batch]), strict=True))
+
+    for new in shared_out(detect, batches, "Detecting", progress=progress, photos=len):
+        found |= new
+        for image in new.keys() & kept.keys():
+            write_json(kept[image], new[image])
 
     located = []
     for photo in photos:

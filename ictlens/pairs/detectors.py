@@ -12,7 +12,7 @@ from torchvision.ops import box_convert
 from ictlens.benchmarks.mentions import Lexicon
 from ictlens.errors import InputError
 from ictlens.images import Box, open_image
-from ictlens.models.kernels import fast_linear
+from ictlens.models.kernels import fast_kernels
 from ictlens.models.parts import checksum
 from ictlens.pairs.boxes import Found, only
 
@@ -42,7 +42,7 @@ class ObjectDetector:
 
     def detect(self, images: Sequence[Path], names: Sequence[Sequence[str]]) -> list[Found]:
         photos = [open_image(image) for image in images]
-        with torch.no_grad(), fast_linear(self._model.device, self._model.dtype):
+        with torch.no_grad(), fast_kernels(self._model.device, self._model.dtype):
             outputs = self._model(**self._processor(images=photos, return_tensors="pt").to(self._model.device))
         sizes = [photo.size[::-1] for photo in photos]
         results = self._processor.post_process_object_detection(outputs, threshold=self._threshold, target_sizes=sizes)

@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 
 from PIL import ImageFilter
 
-from ictlens.images import Box, open_image, painted
+from ictlens.images import Box, ImageLike, open_image, painted
 from ictlens.models.prefix import Prefix, PrefixPath
 from ictlens.pairs.noise import Noiser
 from ictlens.recipe import Corruption
@@ -17,7 +16,7 @@ _BLUR_RADIUS = 5
 class Scene:
     """A photo, encoded at most once for each way of showing it."""
 
-    def __init__(self, path: PrefixPath, image: Path, *, seed: int) -> None:
+    def __init__(self, path: PrefixPath, image: ImageLike, *, seed: int) -> None:
         self.path, self.seed = path, seed
         self.image = open_image(image)
         self.inputs = path.prepare(self.image)

@@ -9,12 +9,13 @@ from typing import Any
 from ictlens import viz
 from ictlens.benchmarks.pope import photos_of
 from ictlens.evaluation.folder import Folder
-from ictlens.evaluation.methods import WITH_STEERING, Method, named
+from ictlens.evaluation.methods import PLUS, WITH_STEERING, Method, named
 from ictlens.evaluation.runner import evaluate
 from ictlens.ict import ICT
 from ictlens.models.hooked import HookedLVLM
 from ictlens.page import Page
 from ictlens.pairs.load_detector import load_detector
+from ictlens.processes import from_main
 from ictlens.reproduction import paper, tables
 from ictlens.reproduction.latency import measure_latency
 from ictlens.reproduction.plan import CALIBRATION, Plan
@@ -86,6 +87,10 @@ def reproduce(
     return run.printed
 
 
+def _plus(options: dict[str, Any]) -> list[str]:
+    return [PLUS] if options["steering"].plus else []
+
+
 class _Run:
     """The experiments. Each adds its part to the page and to what is printed."""
 
@@ -130,7 +135,7 @@ class _Run:
             if not photos:
                 continue
             file = self.out / protocol.name / "steering.safetensors"
-            if not file.exists():
+            if not from_main(file.exists):
                 photos = pick(photos, self.limit and max(self.limit, _FEWEST_FIT_PHOTOS), self.seed)
                 options = {"seed": self.seed, "progress": self.progress, **protocol.fit}
                 if protocol is _PAPER:
@@ -138,7 +143,7 @@ class _Run:
                 folder.begin()  # only now, so that a detector that will not load can still be changed
                 with resumable(file) as checkpoint:
                     ICT.fit(self.model, photos, checkpoint=checkpoint, **options).save(file)
-            ict = ICT.load(file)
+            ict = from_main(partial(ICT.load, file))
             self.fits.append((protocol, ict))
             self._show(f"Under {protocol.title}, ICT is {protocol.about}. Tuned setting: {ict.setting}.")
             self.page.figure(viz.head_heatmap(ict))
@@ -147,7 +152,9 @@ class _Run:
         self.page.heading("POPE (Table 1)")
         questions = self.inputs.pope.values()
         results = {
-            protocol.title: evaluate(self.model, questions, methods=[*WITH_STEERING, *protocol.baselines], **options)
+            protocol.title: evaluate(
+                self.model, questions, methods=[*WITH_STEERING, *_plus(options), *protocol.baselines], **options
+            )
             for protocol, options in self._each("pope")
         }
         self._show(*tables.pope_tables("Table 1", results))
@@ -159,7 +166,9 @@ class _Run:
     def mme(self) -> None:
         self.page.heading("MME (Figure 3)")
         for protocol, options in self._each("mme"):
-            results = evaluate(self.model, self.inputs.mme, methods=["ict", *protocol.baselines[:2]], **options)
+            results = evaluate(
+                self.model, self.inputs.mme, methods=["ict", *_plus(options), *protocol.baselines[:2]], **options
+            )
             self._show(tables.mme_table(protocol.title, results))
             self.page.figure(viz.mme_radar(results))
         self._show(paper.MME_NOTE)
@@ -193,4 +202,4 @@ class _Run:
         images, device = images[: self.limit][:_TIMED_PHOTOS], str(self.model.cfg.device)
         path = self.model.shared_prefix()
         work = partial(measure_latency, path, methods, images, paper.LATENCY_TOKENS, progress=self.progress)
-        self._show(tables.latency_table(remember(self.out / "latency", device, work), device))
+        self._show(tables.latency_table(from_main(partial(remember, self.out / "latency", device, work)), device))

@@ -1,6 +1,24 @@
-"""Figures. Each function returns a plotly `Figure`, and needs no model."""
+"""Figures. Each function returns a plotly `Figure`; only those that take a model need one."""
 
-from ictlens.viz.heads import head_heatmap
-from ictlens.viz.scores import mme_radar, sweep_curves
+from ictlens.viz.captions import marked_caption
+from ictlens.viz.comparisons import cka_heatmap, depth_curves, shift_map
+from ictlens.viz.heads import head_activations, head_heatmap
+from ictlens.viz.photos import attention_on_image, noised_views
+from ictlens.viz.scores import method_gains, mme_radar, sweep_curves
+from ictlens.viz.tokens import image_attention, logit_lens
 
-__all__ = ["head_heatmap", "mme_radar", "sweep_curves"]
+__all__ = [
+    "attention_on_image",
+    "cka_heatmap",
+    "depth_curves",
+    "head_activations",
+    "head_heatmap",
+    "image_attention",
+    "logit_lens",
+    "marked_caption",
+    "method_gains",
+    "mme_radar",
+    "noised_views",
+    "shift_map",
+    "sweep_curves",
+]

@@ -1,66 +1,101 @@
-"""Maps of heads."""
+"""Maps of heads, and one head up close."""
+
+from collections.abc import Sequence
 
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
+from ictlens.analysis.effects import HeadEffects
 from ictlens.analysis.probes import ProbeScores
+from ictlens.analysis.ranking import ranked
 from ictlens.errors import InputError
+from ictlens.heads import Head
 from ictlens.ict import ICT
-from ictlens.viz.look import finish
-
-# Centred on chance: orange below it, and ever darker blue above.
-_ACCURACY = [
-    [0, "#b35806"],
-    [0.5, "#ffffff"],
-    [0.7, "#c6dbef"],
-    [0.85, "#6baed6"],
-    [0.95, "#2171b5"],
-    [1, "#08306b"],
-]
+from ictlens.viz.grids import Grid, accuracy_grid, effect_grid, fit_grid
+from ictlens.viz.look import SERIES, colour_axis, finish, text
 
 
-def head_heatmap(fit: ICT | ProbeScores, *, top_k: int | None = None) -> go.Figure:
-    """Each head's held-out probe accuracy, with layers down the side and the `top_k` best heads marked.
+def head_heatmap(
+    fit: ICT | ProbeScores | HeadEffects, *, show: str = "accuracy", top_k: int | None = None
+) -> go.Figure:
+    """A cell per head, with layers down the side and the `top_k` best heads marked.
 
-    An `ICT` gives a panel per level and marks the heads that it steers; scores from `train_probes` give one.
+    Args:
+        fit: An `ICT`, which gives a panel per level and marks the heads that it steers; or what `train_probes`
+            or `causal_effects` returned.
+        show: For an `ICT`: held-out probe `accuracy`, the length of the `shift` against that of the head's
+            output, or the `agreement` (cosine) of the two levels' shifts.
+        top_k: How many heads to mark.
     """
-    panels: dict[str, ProbeScores]
+    rankers: Sequence[ProbeScores | HeadEffects]
     if isinstance(fit, ICT):
-        panels = {"Image level": fit.image, "Object level": fit.object}
-        top_k = fit.setting.top_k if top_k is None else top_k
-        title = "Heads that tell a clean image from a corrupted one"
-        notes = [fit.model.name, f"{len(fit.origin.fit_images)} photos"]
-    elif isinstance(fit, ProbeScores):
-        panels, title, notes = {"": fit}, "Heads that tell the two sides apart", []
+        grid, notes = fit_grid(fit, show), [fit.model.name, f"{len(fit.origin.fit_images)} photos"]
+        rankers = [fit.image, fit.object] if len(grid.panels) == 2 else []
+        top_k = fit.setting.top_k if top_k is None and rankers else top_k
+    elif isinstance(fit, ProbeScores | HeadEffects) and show == "accuracy":
+        grid = effect_grid(fit) if isinstance(fit, HeadEffects) else accuracy_grid({"": fit})
+        rankers, notes = [fit], []
     else:
-        raise InputError(f"head_heatmap draws an ICT or what train_probes returns, not a {type(fit).__name__}")
-
-    figure = make_subplots(1, len(panels), subplot_titles=list(panels), shared_yaxes=True, horizontal_spacing=0.04)
-    for column, scores in enumerate(panels.values(), 1):
-        ranks = {head: rank for rank, head in enumerate(scores.top_heads(scores.accuracy.numel()), 1)}
-        n_layers, n_heads = scores.accuracy.shape
+        raise InputError(
+            f"head_heatmap draws an ICT, or without show= what train_probes or causal_effects returns; "
+            f"not a {type(fit).__name__}"
+        )
+    orders = [each.top_heads for each in rankers] or [lambda top_k: ranked(top_k, grid.panels[""])]
+    figure = make_subplots(1, len(orders), subplot_titles=list(grid.panels), shared_yaxes=True, horizontal_spacing=0.04)
+    for column, (values, top_heads) in enumerate(zip(grid.panels.values(), orders, strict=True), 1):
+        n_layers, n_heads = values.shape
+        ranks = {tuple(head): rank for rank, head in enumerate(top_heads(values.numel()), 1)}
         heatmap = go.Heatmap(
-            z=scores.accuracy.numpy(),
-            customdata=[[ranks[layer, head] for head in range(n_heads)] for layer in range(n_layers)],  # type: ignore[index]
-            hovertemplate="<b>L%{y}H%{x}</b><br>accuracy %{z:.1%}<br>rank %{customdata}<extra></extra>",
+            z=values.numpy(),
+            customdata=[[ranks[layer, head] for head in range(n_heads)] for layer in range(n_layers)],
+            hovertemplate=_hover(grid, show),
             coloraxis="coloraxis",
             xgap=1,
             ygap=1,
         )
         figure.add_trace(heatmap, 1, column)
         if top_k:
-            layers, heads = zip(*scores.top_heads(top_k), strict=True)
+            layers, heads = zip(*top_heads(top_k), strict=True)
             dot = {"size": 7, "color": "#f0e442", "line": {"color": "#000000", "width": 1}}
             figure.add_trace(go.Scatter(x=heads, y=layers, mode="markers", marker=dot, hoverinfo="skip"), 1, column)
 
     axis = {"showgrid": False, "zeroline": False}
     figure.update_xaxes(title="head", range=[-0.5, n_heads - 0.5], dtick=1 + n_heads // 17, **axis)
     figure.update_yaxes(range=[n_layers - 0.5, -0.5], dtick=1 + n_layers // 17, **axis)
-    bar = {"title": {"text": "probe accuracy", "side": "right"}, "tickformat": ".0%", "thickness": 14}
-    figure.update_layout(
-        yaxis_title="layer",
-        showlegend=False,
-        coloraxis={"colorscale": _ACCURACY, "cmin": 0, "cmax": 1, "colorbar": bar},
-    )
-    notes += [f"dots: the top {top_k}"] if top_k else []
-    return finish(figure, title, " · ".join(notes), height=min(900, max(340, 170 + 14 * n_layers)))
+    scale = colour_axis(grid.colours, grid.low, grid.high, grid.unit, ".0%" * grid.format.endswith("%"))
+    figure.update_layout(yaxis_title="layer", showlegend=False, coloraxis=scale)
+    notes += [*grid.notes, *[f"dots: the top {top_k}"] * bool(top_k)]
+    return finish(figure, grid.title, " · ".join(notes), height=min(900, max(340, 170 + 14 * n_layers)))
+
+
+def _hover(grid: Grid, show: str) -> str:
+    name = "effect" if grid.unit.startswith("change") else show
+    rank = "rank by accuracy" if show == "shift" else "rank"
+    return f"<b>L%{{y}}H%{{x}}</b><br>{name} %{{z:{grid.format}}}<br>{rank} %{{customdata}}<extra></extra>"
+
+
+def head_activations(ict: ICT, head: tuple[int, int] | str) -> go.Figure:
+    """One head's output on the photos that the fit kept, clean and corrupted, along its shift and across it."""
+    head, levels = Head.within(head, ict.image.accuracy.shape), {"Image": ict.image, "Object": ict.object}
+    titles = [f"{name} level: accuracy {level.accuracy[head]:.1%}" for name, level in levels.items()]
+    figure = make_subplots(1, 2, subplot_titles=titles, horizontal_spacing=0.08)
+    for column, level in enumerate(levels.values(), 1):
+        points = level.along_shift(head)
+        x, y = ([end for pair in points[..., axis].T.tolist() for end in (*pair, None)] for axis in (0, 1))
+        thin = {"color": "#d5d9e0", "width": 1}
+        figure.add_trace(go.Scatter(x=x, y=y, mode="lines", line=thin, hoverinfo="skip", showlegend=False), 1, column)
+        for side, name, colour, symbol in zip(points, ("trusted", "untrusted"), SERIES, ("circle", "x"), strict=False):
+            trace = go.Scatter(
+                x=side[:, 0].numpy(),
+                y=side[:, 1].numpy(),
+                name=name,
+                mode="markers",
+                marker={"color": colour, "symbol": symbol, "size": 9},
+                hovertext=list(map(text, level.sample)),
+                legendgroup=name,
+                showlegend=column == 1,
+            )
+            figure.add_trace(trace, 1, column)
+    figure.update_xaxes(title="along the shift", zeroline=False).update_yaxes(zeroline=False)
+    figure.update_layout(yaxis_title="across it")
+    return finish(figure, f"{head} on clean and corrupted photos", "a line joins the two sides of one pair", height=440)

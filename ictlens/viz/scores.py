@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 
+import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from ictlens.errors import InputError
-from ictlens.results import Results, Row
+from ictlens.results import BASELINES, COLUMNS, Results, Row
 from ictlens.viz.look import SERIES, finish, line, text
 
 _SWEPT = {"f1": "F1", "accuracy": "Accuracy", "yes_ratio": "Share of yes", "auroc": "AUROC"}
@@ -74,3 +75,32 @@ def mme_radar(results: Results) -> go.Figure:
         figure.add_scatterpolar(r=[row["score"] for row in ring], theta=categories, name=text(method), line=line(index))
     figure.update_layout(polar={"radialaxis": {"range": [0, 200], "dtick": 50}, "angularaxis": {"rotation": 90}})
     return finish(figure, "MME", "100 x (accuracy + share of images with both answers right)", height=560)
+
+
+def method_gains(results: Results, *, metric: str = "accuracy", against: str = "plain") -> go.Figure:
+    """Each method's difference from `plain` or from `yes-bias`, with its paired 95% interval."""
+    key = next((f"{metric}_{suffix}" for suffix, name in BASELINES.items() if name == against), "")
+    rows = [row for row in results.rows if f"{key}_low" in row]
+    if not rows:
+        raise InputError(f"these results hold no interval of {metric!r} against {against!r}")
+    methods, figure = list(dict.fromkeys(row["method"] for row in rows)), go.Figure()
+    benchmarks, scale = list(dict.fromkeys(row["benchmark"] for row in rows)), 1 if metric == "score" else 100
+    for index, benchmark in enumerate(benchmarks):
+        own = [row for row in rows if row["benchmark"] == benchmark]
+        gain, low, high = (scale * np.array([row[key + end] for row in own]) for end in ("", "_low", "_high"))
+        figure.add_scatter(
+            x=gain,
+            y=[methods.index(row["method"]) + 0.7 * ((index + 0.5) / len(benchmarks) - 0.5) for row in own],
+            error_x={"array": high - gain, "arrayminus": gain - low, "width": 0},
+            name=text(benchmark),
+            mode="markers",
+            marker={"color": line(index)["color"], "size": 9, "symbol": index},
+            hovertemplate="%{x:+.1f}",
+            showlegend=True,
+        )
+    figure.update_xaxes(title=text(f"points of {COLUMNS[metric]} over {against}"), zerolinewidth=2)
+    labels = {"tickvals": list(range(len(methods))), "ticktext": list(map(text, methods))}
+    figure.update_yaxes(range=[len(methods) - 0.5, -0.5], automargin=True, zeroline=False, showgrid=False, **labels)
+    about = "bars: 95% intervals, by a paired bootstrap over photos"
+    height = 200 + len(methods) * (22 + 10 * len(benchmarks))
+    return finish(figure, f"{COLUMNS[metric][0].upper()}{COLUMNS[metric][1:]} against {against}", about, height=height)

@@ -6,7 +6,7 @@ from pathlib import Path
 from ictlens import viz
 from ictlens.benchmarks.base import Item
 from ictlens.benchmarks.questions import build_questions
-from ictlens.demo.photos import demo_photos
+from ictlens.builtin_photos import demo_photos
 from ictlens.evaluation.methods import Method
 from ictlens.evaluation.runner import evaluate
 from ictlens.ict import ICT

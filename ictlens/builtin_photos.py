@@ -1,4 +1,4 @@
-"""The demo's photos, which scikit-image and scikit-learn ship. Their objects and boxes are model-labelled."""
+"""Sample photos, which scikit-image and scikit-learn ship. Their objects and boxes are model-labelled."""
 
 from importlib.resources import files
 from pathlib import Path
@@ -36,3 +36,13 @@ def demo_photos() -> tuple[list[Photo], list[Photo]]:
         return Photo(Path(str(files(package) / file)), boxes, names - _UNSURE.get(where, set()))
 
     return [photo(*each) for each in _FIT.items()], [photo(*each) for each in _TEST.items()]
+
+
+def sample_photos() -> dict[str, Photo]:
+    """Nine photos with objects and boxes, to try things on, by name: `coffee`, `astronaut`, `chelsea` (a cat), ...
+
+    >>> list(sample_photos()["coffee"].objects)
+    ['cup', 'spoon']
+    """
+    named = {photo.image.stem: photo for part in demo_photos() for photo in part}
+    return {"coffee": named["coffee"], **named}

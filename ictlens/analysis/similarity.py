@@ -1,0 +1,75 @@
+"""Measures of how alike two sets of vectors or activations are."""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from ictlens.errors import InputError
+
+Projection = Literal["tsne", "pca"]
+
+FEWEST_ROWS = 4
+"""What CKA without its bias, and t-SNE, need."""
+
+
+def cka(a: Float[Tensor, "m row a"], b: Float[Tensor, "n row b"]) -> Float[Tensor, "m n"]:
+    """Linear CKA between each set of features in `a` and each in `b`, over the same rows.
+
+    It is 1 for a rotated or rescaled copy. This is the estimate without bias (Song et al., 2012), which is
+    near 0 for unrelated features; the usual one is near 1 whenever there are fewer rows than features.
+
+    >>> x = torch.randn(1, 20, 8, generator=torch.Generator().manual_seed(0))
+    >>> round(cka(x, 3 * x @ rotation(8, torch.Generator().manual_seed(0))).item(), 4)
+    1.0
+    """
+    return _unit_grams(a) @ _unit_grams(b).T
+
+
+def _unit_grams(features: Float[Tensor, "set row feature"]) -> Float[Tensor, "set pair"]:
+    n, grams = features.shape[1], []
+    for x in features:
+        x = x.float() - x.float().mean(0)
+        gram = (x @ x.T).fill_diagonal_(0)
+        sums = gram.sum(0) / (n - 2)
+        grams.append((gram - sums - sums[:, None] + sums.sum() / (n - 1)).fill_diagonal_(0).flatten())
+    return torch.nn.functional.normalize(torch.stack(grams), dim=1)
+
+
+def best_pairing(similarity: Float[Tensor, "m n"]) -> tuple[Int[Tensor, "pair"], Int[Tensor, "pair"]]:
+    """Rows and columns, each used at most once, whose similarities have the largest sum."""
+    from scipy.optimize import linear_sum_assignment
+
+    rows, columns = linear_sum_assignment(similarity.numpy(), maximize=True)
+    return torch.from_numpy(rows), torch.from_numpy(columns)
+
+
+def rotation(size: int, generator: torch.Generator) -> Float[Tensor, "size size"]:
+    """An orthogonal matrix, drawn evenly from all of them."""
+    q, r = torch.linalg.qr(torch.randn(size, size, generator=generator))
+    return q * r.diagonal().sign()
+
+
+def ridge(x: Float[Tensor, "row a"], y: Float[Tensor, "row b"], penalty: float) -> Float[Tensor, "a b"]:
+    """The linear map from centred `x` to centred `y`. `penalty` is relative to the mean variance of `x`."""
+    x, y = x.double() - x.double().mean(0), y.double() - y.double().mean(0)
+    gram = x.T @ x
+    damping = (penalty * gram.diagonal().mean()).clamp_min(1e-12)
+    return torch.linalg.solve(gram + damping * torch.eye(len(gram)), x.T @ y).float()
+
+
+def project(vectors: Float[Tensor, "row d"], method: Projection, *, seed: int = 0) -> Float[np.ndarray, "row 2"]:
+    """The vectors as points in a plane. The same seed gives the same points."""
+    from sklearn.decomposition import PCA
+    from sklearn.manifold import TSNE
+
+    if method not in ("tsne", "pca"):
+        raise InputError(f"unknown method {method!r}; choose 'tsne' or 'pca'")
+    if len(vectors) < FEWEST_ROWS or vectors.shape[1] < 2 or (vectors == vectors[0]).all():
+        raise InputError(f"a map needs at least {FEWEST_ROWS} vectors that differ, and there are {len(vectors)}")
+    if method == "pca":
+        return PCA(2, random_state=seed).fit_transform(vectors.numpy())
+    perplexity = min(30, (len(vectors) - 1) / 3)
+    return TSNE(perplexity=perplexity, max_iter=500, angle=0.8, random_state=seed).fit_transform(vectors.numpy())

@@ -1,0 +1,78 @@
+"""Linear probes that read a few heads together. Rows of weight 0 take no part."""
+
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from ictlens.analysis.ranking import ranked
+from ictlens.analysis.similarity import ridge
+from ictlens.heads import Head
+
+Probe = tuple[Float[Tensor, "layer head d_head"], float]
+"""Weights, which are zero on the heads that are not read, and a bias."""
+
+_SHRINKAGE = 0.1
+_RIDGE = 0.01
+
+
+def best_heads(
+    z: Float[Tensor, "row layer head d_head"], label: Bool[Tensor, "row"], weight: Float[Tensor, "row"], count: int
+) -> list[Head]:
+    """The `count` heads (or all) whose outputs, each alone, explain most of the label's variance."""
+    used = weight > 0
+    share, sign, explained = weight[used] / weight.sum(), label[used] * 2.0 - 1, []
+    for layer in z.unbind(1):
+        x = layer[used].float().transpose(0, 1)
+        x = x - (share @ x)[:, None]
+        covariance, towards = (x * share[:, None]).mT @ x, (share * sign) @ x
+        shrinkage = (_SHRINKAGE * covariance.diagonal(0, 1, 2).mean(1)).clamp_min(1e-12)
+        covariance += shrinkage[:, None, None] * torch.eye(x.shape[2])
+        explained.append((towards * torch.linalg.solve(covariance, towards)).sum(1))
+    return ranked(min(count, z.shape[1] * z.shape[2]), torch.stack(explained))
+
+
+def sparse_logistic(
+    z: Float[Tensor, "row layer head d_head"],
+    heads: Sequence[Head],
+    label: Bool[Tensor, "row"],
+    weight: Float[Tensor, "row"],
+    penalty: float,
+) -> Probe:
+    """The log-odds of the label. `penalty` is 1 / C, for weights that average 1."""
+    from sklearn.linear_model import LogisticRegression
+
+    used = weight > 0
+    x = _Features(z, heads, used)
+    fitted = LogisticRegression(C=1 / penalty, max_iter=1000)
+    fitted.fit(x.values.double().numpy(), label[used].numpy(), (weight[used] / weight[used].mean()).numpy())
+    return x.probe(torch.from_numpy(fitted.coef_[0]).float(), float(fitted.intercept_[0]))
+
+
+def sparse_ridge(
+    z: Float[Tensor, "row layer head d_head"],
+    heads: Sequence[Head],
+    target: Float[Tensor, "row"],
+    weight: Float[Tensor, "row"],
+) -> Probe:
+    """The target itself, by least squares."""
+    x, y = _Features(z, heads, weight > 0), target[weight > 0]
+    return x.probe(ridge(x.values, y[:, None], _RIDGE)[:, 0], float(y.mean()))
+
+
+class _Features:
+    """Some heads' outputs side by side, centred, and scaled so that each head counts alike."""
+
+    def __init__(self, z: Float[Tensor, "row layer head d_head"], heads: Sequence[Head], used: Bool[Tensor, "row"]):
+        self._shape, (self._layers, self._heads) = z.shape[1:], torch.tensor(heads).T
+        x = z[:, self._layers, self._heads][used].float()
+        self._mean = x.mean(0)
+        self._scale = (x.var(0, correction=0).mean(1, keepdim=True) * len(heads)).sqrt().clamp_min(1e-6)
+        self.values = ((x - self._mean) / self._scale).flatten(1)
+
+    def probe(self, coefficients: Float[Tensor, "feature"], intercept: float) -> Probe:
+        """A linear function of `values`, as one of the raw activations."""
+        weights = coefficients.view_as(self._mean) / self._scale
+        spread = torch.zeros(self._shape).index_put((self._layers, self._heads), weights)
+        return spread, intercept - float((weights * self._mean).sum())
