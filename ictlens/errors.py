@@ -21,4 +21,27 @@ def loading(name: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"cannot load {name}: {first_line(error)}") from error
+        raise InputError(f"cannot load {name}: {_hub_trouble(error) or first_line(error)}") from error
+
+
+def _hub_trouble(error: BaseException | None) -> str | None:
+    """What the hub's client ran into. transformers reports several of these as a failed connection."""
+    from huggingface_hub import errors
+
+    chain = []
+    while error:
+        chain.append(error)
+        error = error.__cause__
+    causes: dict[type[Exception], str] = {
+        errors.GatedRepoError: "it is gated; accept its terms on its hub page, then run `hf auth login`",
+        errors.RepositoryNotFoundError: "no such folder or hub model; check the spelling, or log in if it is private",
+        errors.HFValidationError: "no such folder, and a hub id has the form owner/name",
+    }
+    if cause := next((text for kind, text in causes.items() for each in chain if isinstance(each, kind)), None):
+        return cause
+    if any(isinstance(each, errors.LocalEntryNotFoundError) for each in chain):
+        refusals = (each.response.status_code for each in chain if isinstance(each, errors.HfHubHTTPError))
+        if status := next(refusals, None):
+            return f"the hub refused it (HTTP {status}); check the spelling, and that you may use it"
+        return "it has not been downloaded, and the hub cannot be reached; connect, or give a folder"
+    return None

@@ -15,7 +15,8 @@ from ictlens.benchmarks.questions import build_questions
 from ictlens.benchmarks.yesno import Question
 from ictlens.collect import Pairs, Subject
 from ictlens.errors import InputError
-from ictlens.images import ImageId, images_in
+from ictlens.image_files import images_in
+from ictlens.images import ImageId
 from ictlens.pairs.boxes import DEFAULT_DETECTOR, Detector, locate
 from ictlens.pairs.load_detector import load_detector
 from ictlens.plus.prompts import lessons

@@ -5,11 +5,13 @@ import hashlib
 import io
 import os
 import re
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from functools import cache
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -18,7 +20,8 @@ from PIL import ExifTags, Image, ImageOps
 from ictlens.errors import InputError, first_line
 
 MAX_PIXELS = 150_000_000
-SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif"})
+
+_QUIET = threading.Lock()  # the warning filters belong to all threads
 
 ImageLike = Any
 """A PIL image, a path, or an array or tensor: [height, width], channels last, or channels first."""
@@ -81,10 +84,19 @@ def painted(image: Image.Image, boxes: Iterable[Box], colour: str) -> Image.Imag
     return image
 
 
+@cache
+def _register_heif() -> None:
+    """Phones save their photos as HEIC."""
+    from pillow_heif import register_heif_opener
+
+    register_heif_opener()
+
+
 @contextmanager
 def _opened(file: Path | BinaryIO, name: object) -> Iterator[Image.Image]:
+    _register_heif()
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        with _QUIET, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(file)
         with image:
             yield image
@@ -171,7 +183,8 @@ class ImageId:
     def of(cls, path: Path) -> "ImageId":
         """Decodes the whole file too, so that a corrupt one is found here and not hours later."""
         open_image(path)
-        return cls(path.name, hashlib.sha256(path.read_bytes()).hexdigest())
+        with path.open("rb") as file:
+            return cls(path.name, hashlib.file_digest(file, "sha256").hexdigest())
 
     @property
     def keys(self) -> frozenset[str]:
@@ -194,31 +207,3 @@ def image_key(image: str | Path) -> int | str:
     """What matches a photo between data files: the COCO id in its file name, or else that name."""
     name = Path(image).name
     return coco_id(name) or name
-
-
-def image_in(folder: Path, name: str) -> Path:
-    """The path of an image that a data file names. The name cannot lead out of the folder."""
-    relative = PurePosixPath(name.replace("\\", "/"))
-    if relative.is_absolute() or ".." in relative.parts or ":" in name[:2]:
-        raise InputError(f"image name {name!r} leads outside the image folder")
-    return folder / relative
-
-
-def images_in(folder: str | os.PathLike[str]) -> list[Path]:
-    """The image files in a folder and below it, without hidden ones."""
-    root = require_folder(folder)
-    found = [
-        path
-        for path in sorted(root.rglob("*"))
-        if path.suffix.lower() in SUFFIXES and not any(part.startswith(".") for part in path.relative_to(root).parts)
-    ]
-    if not found:
-        raise InputError(f"{folder}: holds no image ({', '.join(sorted(SUFFIXES))})")
-    return found
-
-
-def require_folder(folder: str | os.PathLike[str]) -> Path:
-    """`folder` as a path, if it is there."""
-    if not Path(folder).is_dir():
-        raise InputError(f"{folder}: no such folder")
-    return Path(folder)

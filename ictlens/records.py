@@ -12,6 +12,10 @@ from typing import Any
 
 from ictlens.errors import InputError
 
+MAX_BYTES = 2_000_000_000
+"""Four times COCO's largest annotation file."""
+
+_IMAGE_COLUMNS = {"photo", "picture", "file", "filename", "file_name", "image_name", "image_file"}
 _ANCHORS = {"image", "image_1", "question_id", "image_id", "id"}
 _LINES_ABOVE_HEADER = 20
 
@@ -77,7 +81,11 @@ def _key(name: str) -> str:
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """A UTF-8 file, with or without a byte-order mark."""
+    if Path(path).suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise InputError(f"{path}: a spreadsheet's own format; save it as CSV UTF-8")
     try:
+        if (size := Path(path).stat().st_size) > MAX_BYTES:
+            raise InputError(f"{path}: {size:,} bytes is over the limit of {MAX_BYTES:,}")
         return Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
@@ -89,6 +97,8 @@ def _parse_json(text: str, path: str | os.PathLike[str], first_row: int = 1) -> 
     """The JSON value in `text`, which starts at `first_row` of the file."""
     try:
         return json.loads(text)
+    except RecursionError:
+        raise InputError(f"{path}, row {first_row}: the JSON is nested too deeply") from None
     except json.JSONDecodeError as error:
         row = first_row + error.lineno - 1
         raise InputError(f"{path}, row {row}: not valid JSON ({error.msg}, column {error.colno})") from error
@@ -98,11 +108,17 @@ def read_json(path: str | os.PathLike[str]) -> Any:
     return _parse_json(read_text(path), path)
 
 
+def _header(cells: list[str]) -> list[str]:
+    """Column names. Where there is no `image` column, another word for one stands in."""
+    names = list(map(_key, cells))
+    return names if "image" in names else ["image" if name in _IMAGE_COLUMNS else name for name in names]
+
+
 def _csv_rows(text: str, path: str | os.PathLike[str]) -> list[tuple[int, dict[str, str]]]:
     """The header is the first line with a column that every such file has; it also gives the separator."""
     lines = io.StringIO(text).readlines()
     headers = (
-        (start, separator, [_key(name) for name in next(csv.reader([line[:10_000]], delimiter=separator))])
+        (start, separator, _header(next(csv.reader([line[:10_000]], delimiter=separator))))
         for start, line in enumerate(lines[:_LINES_ABOVE_HEADER])
         for separator in ",;\t|"
     )

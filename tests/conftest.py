@@ -142,3 +142,26 @@ def tab():
         page.on("pageerror", lambda error: page.errors.append(error))
         page.on("console", lambda message: message.type == "error" and page.errors.append(message.text))
         yield page
+
+
+@pytest.fixture
+def commands(model_folder, photos, test_photos, ict, tmp_path, cli):
+    """The arguments of `fit`, `eval` and `sweep`, all but --out."""
+    fit, test = (
+        shutil.copytree(each[0].image.parents[1], tmp_path / name) for name, each in (("a", photos), ("b", test_photos))
+    )
+    cli("questions", test / "instances.json", "--sampling", "adversarial", "--out", tmp_path / "q.jsonl")
+    ict.save(tmp_path / "given.safetensors")
+    scoring = [
+        "--images",
+        test / "images",
+        "--questions",
+        tmp_path / "q.jsonl",
+        "--steering",
+        tmp_path / "given.safetensors",
+    ]
+    return {
+        "fit": ["fit", "--model", model_folder, "--images", fit / "images", "--boxes", fit / "instances.json"],
+        "eval": ["eval", "--model", model_folder, *scoring],
+        "sweep": ["sweep", "--model", model_folder, *scoring],
+    }

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -34,28 +33,6 @@ def stall(*args, **options):
 Scene.__init__ = stall
 main(sys.argv[2:])
 """
-
-
-@pytest.fixture
-def commands(model_folder, photos, test_photos, ict, tmp_path, cli):
-    fit, test = (
-        shutil.copytree(each[0].image.parents[1], tmp_path / name) for name, each in (("a", photos), ("b", test_photos))
-    )
-    cli("questions", test / "instances.json", "--sampling", "adversarial", "--out", tmp_path / "q.jsonl")
-    ict.save(tmp_path / "given.safetensors")
-    scoring = [
-        "--images",
-        test / "images",
-        "--questions",
-        tmp_path / "q.jsonl",
-        "--steering",
-        tmp_path / "given.safetensors",
-    ]
-    return {
-        "fit": ["fit", "--model", model_folder, "--images", fit / "images", "--boxes", fit / "instances.json"],
-        "eval": ["eval", "--model", model_folder, *scoring],
-        "sweep": ["sweep", "--model", model_folder, *scoring],
-    }
 
 
 def kill_midway(arguments, tmp_path):

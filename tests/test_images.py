@@ -9,7 +9,8 @@ from conftest import picture
 from PIL import Image
 
 from ictlens import InputError, load_coco, noised_inputs
-from ictlens.images import ImageId, image_in, images_in, open_image, painted
+from ictlens.image_files import image_in, images_in
+from ictlens.images import ImageId, open_image, painted
 from ictlens.pairs.noise import diffusion_weights
 
 GREY = np.asarray(picture(0).convert("L"))

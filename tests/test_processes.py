@@ -8,7 +8,6 @@ import time
 
 import psutil
 import pytest
-from test_cli import commands  # noqa: F401
 
 # The second process stalls for good at its seventh photo, if it is given a file to say so in.
 SCRIPT = """
@@ -49,7 +48,7 @@ def contents(path):
     return [file.read_bytes() for file in files]
 
 
-def test_two_processes_write_what_one_does_and_a_kill_loses_nothing(cli, commands, tmp_path):  # noqa: F811
+def test_two_processes_write_what_one_does_and_a_kill_loses_nothing(cli, commands, tmp_path):
     cli("questions", tmp_path / "a" / "instances.json", "--out", tmp_path / "many.jsonl")
     scoring = [*commands["eval"][:3], "--steering", tmp_path / "given.safetensors", "--protocol", "paper"]
     runs = {

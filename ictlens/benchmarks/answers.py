@@ -10,7 +10,7 @@ from ictlens.benchmarks.files import id_of, unique_rows
 from ictlens.benchmarks.pope import to_question
 from ictlens.benchmarks.yesno import YesNoScorer
 from ictlens.errors import InputError
-from ictlens.images import require_folder
+from ictlens.image_files import require_folder
 from ictlens.records import Record, read_records
 
 _Path = str | os.PathLike[str]

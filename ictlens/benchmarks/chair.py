@@ -14,7 +14,8 @@ from ictlens.benchmarks.base import Answer, Item, Metrics, Scorer, Task, Weights
 from ictlens.benchmarks.coco import place, read_captions, read_coco
 from ictlens.benchmarks.mentions import Lexicon
 from ictlens.errors import InputError
-from ictlens.images import image_key, require_folder
+from ictlens.image_files import require_folder
+from ictlens.images import image_key
 from ictlens.records import Record, read_json
 
 DESCRIBE = "Please describe this image in detail."

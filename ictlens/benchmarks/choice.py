@@ -15,7 +15,7 @@ import numpy as np
 from ictlens.benchmarks.base import Answer, Item, Metrics, Scorer, Task, Weights
 from ictlens.benchmarks.files import image_of, unique_rows
 from ictlens.benchmarks.hub import hub_rows
-from ictlens.images import require_folder
+from ictlens.image_files import require_folder
 from ictlens.records import Record
 
 _INSTRUCTION = "Answer with the option's letter from the given choices directly."

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ictlens.errors import InputError
-from ictlens.images import Box, Frame, image_in, image_key, require_folder
+from ictlens.image_files import find_image, require_folder
+from ictlens.images import Box, Frame, image_key
 from ictlens.records import Record, read_json
 from ictlens.samples import Photo, located
 
@@ -53,7 +54,7 @@ def read_captions(captions: str | os.PathLike[str]) -> list[tuple[int | str, str
 def place(photo: Photo, size: tuple[float, float], folder: Path) -> Photo:
     """An annotated photo, tied to its file in `folder`."""
     with located(photo.source):
-        path = image_in(folder, photo.image.as_posix())
+        path = find_image(folder, photo.image.as_posix())
         frame = Frame.of(path)
         if size == (frame.width, frame.height):
             objects = {name: tuple(map(frame.upright, boxes)) for name, boxes in photo.objects.items()}

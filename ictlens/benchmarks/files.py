@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ictlens.images import image_in, image_key
+from ictlens.image_files import find_image
+from ictlens.images import image_key
 from ictlens.records import Record, read_records
 from ictlens.samples import Photo, located
 
@@ -30,7 +31,7 @@ def unique_rows(questions: str | os.PathLike[str]) -> dict[int | str, Record]:
 def image_of(row: Record, folder: Path) -> Path:
     name = row.text("image", "image_1")
     with located(row.source):
-        return image_in(folder, name)
+        return find_image(folder, name)
 
 
 def without_images_of(question_files: Iterable[Path], photos: Iterable[Photo]) -> list[Photo]:

@@ -13,7 +13,7 @@ from ictlens.benchmarks.base import Answer, Metrics, Scorer, Task, Weights
 from ictlens.benchmarks.hub import hub_rows, is_hub_copy
 from ictlens.benchmarks.yesno import Question, YesNoScorer, label_of
 from ictlens.errors import InputError
-from ictlens.images import images_in
+from ictlens.image_files import images_in
 from ictlens.records import Record, read_text
 
 PERCEPTION = (

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ictlens.benchmarks.base import Item
 from ictlens.benchmarks.files import image_of, unique_rows
-from ictlens.images import require_folder
+from ictlens.image_files import require_folder
 
 
 def load_open(questions: str | os.PathLike[str], images: str | os.PathLike[str]) -> list[Item]:

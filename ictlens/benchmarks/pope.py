@@ -9,7 +9,7 @@ from ictlens.benchmarks.files import id_of, image_of, unique_rows
 from ictlens.benchmarks.hub import hub_rows
 from ictlens.benchmarks.yesno import Question, label_of
 from ictlens.errors import InputError
-from ictlens.images import require_folder
+from ictlens.image_files import require_folder
 from ictlens.records import Record
 from ictlens.samples import Photo, located
 

@@ -22,7 +22,7 @@ PROMPTS = {
 }
 """What follows a question, by name."""
 
-_LABELS = {"yes": True, "true": True, "1": True, "no": False, "false": False, "0": False}
+_LABELS = dict.fromkeys(("yes", "y", "true", "1"), True) | dict.fromkeys(("no", "n", "false", "0"), False)
 _YES_OR_NO = re.compile(r"\b(yes|no)\b", re.IGNORECASE)
 
 

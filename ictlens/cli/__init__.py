@@ -13,6 +13,8 @@ from ictlens.errors import InputError
 from ictlens.processes import is_main
 from ictlens.version import __version__
 
+_INTERRUPTED = 130
+
 app = typer.Typer(
     help=f"ictlens {__version__}: fit ICT steering on a vision-language model, and score it honestly.",
     no_args_is_help=True,
@@ -46,3 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (InputError, OSError) as error:
         print(f"ictlens: {' '.join(str(error).splitlines())}", file=sys.stderr)
         sys.exit(2)
+    except SystemExit as ended:
+        if ended.code == _INTERRUPTED:
+            print("\nictlens: interrupted; finished work is kept, and the same command resumes", file=sys.stderr)
+        raise

@@ -35,7 +35,7 @@ def fit(
     from ictlens.benchmarks.coco import load_coco
     from ictlens.benchmarks.files import without_images_of
     from ictlens.benchmarks.pope import load_pope, photos_of
-    from ictlens.images import images_in
+    from ictlens.image_files import images_in
     from ictlens.pairs.boxes import CocoBoxes
     from ictlens.samples import Photo, pick
     from ictlens.store import resumable

@@ -76,7 +76,7 @@ def transfer(
 
     import ictlens
     from ictlens.benchmarks.files import without_images_of
-    from ictlens.images import images_in
+    from ictlens.image_files import images_in
     from ictlens.samples import pick
 
     check_out(out, steering, *exclude or [])

@@ -29,11 +29,15 @@ def data(
     only: Annotated[list[str] | None, Option(help="pope, gqa or fit. May be repeated. Default: all three.")] = None,
     gqa: Annotated[str, Option(help="Where GQA's photos are: a hub copy, or a folder of yours.")] = "lmms-lab/GQA",
     fit_photos: Annotated[int, Option(min=4, help="How many annotated COCO photos to fetch for fitting.")] = 700,
+    samples: Annotated[
+        bool, Option("--samples", help="Fetch nothing: use the nine sample photos, for a trial.")
+    ] = False,
 ) -> None:
     """Fetch POPE's questions and photos, and other COCO photos to fit on. The same command resumes."""
     from ictlens.data.fetch import PARTS, fetch
+    from ictlens.data.samples import write_samples
 
-    print("\n".join(fetch(out, parts=only or PARTS, gqa=gqa, fit_photos=fit_photos)))
+    print("\n".join(write_samples(out) if samples else fetch(out, parts=only or PARTS, gqa=gqa, fit_photos=fit_photos)))
 
 
 def reproduce(

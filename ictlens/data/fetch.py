@@ -12,7 +12,8 @@ from ictlens.benchmarks.hub import is_hub_copy, raw_rows
 from ictlens.data.download import download, require_sha256
 from ictlens.data.sources import SUBSETS, Layout, Sources
 from ictlens.errors import InputError
-from ictlens.images import image_in, image_key, images_in, open_image
+from ictlens.image_files import image_in, images_in
+from ictlens.images import image_key, open_image
 from ictlens.progress import track
 from ictlens.records import read_records
 from ictlens.store import digest, exclusive, seed_from, write_bytes, write_json

@@ -1,6 +1,7 @@
 """The folder that an evaluation writes to, and resumes from.
 
 results.json                          a row per benchmark and method
+BENCHMARK.csv                         the last run's replies, for a spreadsheet
 settings.json                         what all its answers share
 answers/BENCHMARK/_questions.jsonl    what was asked
 answers/BENCHMARK/METHOD.jsonl        a line of settings, then a line per answer
@@ -18,7 +19,7 @@ from ictlens.benchmarks.base import Answer
 from ictlens.errors import InputError
 from ictlens.processes import is_main
 from ictlens.records import read_json, read_records
-from ictlens.store import check_writable, exclusive, json_lines, write_bytes, write_json
+from ictlens.store import check_writable, exclusive, json_lines, naming, write_bytes, write_json
 
 FORMAT = 1
 
@@ -51,7 +52,7 @@ class AnswerFile:
             {"question_id": key, "prompt": prompt, "answer": answer.text, "margin": answer.margin}
             for key, prompt, answer in answers
         ]
-        with self._path.open("ab") as file:
+        with naming(self._path), self._path.open("ab") as file:
             file.write(json_lines(rows))
 
 

@@ -14,7 +14,7 @@ from ictlens.evaluation.answering import Job, answer_all
 from ictlens.evaluation.folder import Folder, file_name
 from ictlens.evaluation.intervals import FEWEST_IMAGES, score
 from ictlens.evaluation.methods import Method, resolve
-from ictlens.evaluation.side_by_side import write_side_by_side
+from ictlens.evaluation.side_by_side import write_page, write_sheet
 from ictlens.ict import ICT
 from ictlens.images import ImageId
 from ictlens.models.hooked import HookedLVLM
@@ -170,8 +170,10 @@ def _report(
         texts |= {(name, method): each for method, each in replies.items()}
         if items[0].scorer.headline and rows[-1]["images"] < FEWEST_IMAGES:
             notes.append(f"{name}: intervals need at least {FEWEST_IMAGES} photos.")
+        if folder.path:
+            write_sheet(folder.path / f"{file_name(name)}.csv", items, replies)
         if folder.path and not items[0].scorer.headline:
-            write_side_by_side(page := folder.path / f"{file_name(name)}.html", items, replies)
+            write_page(page := folder.path / f"{file_name(name)}.html", items, replies)
             notes.append(f"{name}: the replies stand side by side in {page}.")
     folder.write_results(rows)
     return Results(rows, notes, texts)

@@ -1,15 +1,36 @@
-"""A page with every method's reply to each open question."""
+"""Every method's reply to each question, side by side: as a spreadsheet, and as a page."""
 
+import csv
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ictlens.benchmarks.base import Item
 from ictlens.images import open_image
 from ictlens.page import Page
+from ictlens.store import write_bytes
 from ictlens.tables import Table
 
+Replies = Mapping[str, Mapping[int | str, str]]
+"""By method, then by question id."""
 
-def write_side_by_side(path: Path, items: Sequence[Item], replies: Mapping[str, Mapping[int | str, str]]) -> None:
+
+def write_sheet(path: Path, items: Sequence[Item], replies: Replies) -> None:
+    """A CSV file with a row per question and a column per method."""
+    rows = [item.row(item.image.name) | {name: each[item.id] for name, each in replies.items()} for item in items]
+    text = io.StringIO()
+    lines = [rows[0].keys(), *(row.values() for row in rows)]
+    csv.writer(text, quoting=csv.QUOTE_ALL).writerows([_inert(str(cell)) for cell in line] for line in lines)
+    write_bytes(path, text.getvalue().encode("utf-8-sig", "replace"))  # without the mark, Excel guesses the encoding
+
+
+def _inert(cell: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def write_page(path: Path, items: Sequence[Item], replies: Replies) -> None:
+    """The same with the photos, for replies that no scorer judges."""
     page, shown = Page(f"{items[0].benchmark}: the replies side by side"), None
     page.text("No judge has rated these replies.")
     for item in items:

@@ -9,7 +9,8 @@ from ictlens.builtin_photos import sample_photos
 from ictlens.errors import InputError
 from ictlens.explorer.widget import Explorer
 from ictlens.ict import ICT
-from ictlens.images import ImageLike, images_in
+from ictlens.image_files import images_in
+from ictlens.images import ImageLike
 
 if TYPE_CHECKING:
     from ictlens.models.hooked import HookedLVLM

@@ -8,6 +8,7 @@ from typing import Any
 
 from ictlens import viz
 from ictlens.benchmarks.pope import photos_of
+from ictlens.data.samples import holds_samples
 from ictlens.evaluation.folder import Folder
 from ictlens.evaluation.methods import PLUS, WITH_STEERING, Method, named
 from ictlens.evaluation.runner import evaluate
@@ -119,10 +120,9 @@ class _Run:
             )
 
     def preamble(self) -> None:
-        if self.limit:
-            caveat = (
-                f"A quick run on at most {self.limit} photos per benchmark: it checks the mechanics, and is no result."
-            )
+        if (samples := holds_samples(self.plan.data)) or self.limit:
+            size = "sample photos, not POPE's" if samples else f"at most {self.limit} photos per benchmark"
+            caveat = f"A quick run on {size}: it checks the mechanics, and is no result."
             self.page.text(caveat, notice=True)
             self.printed.append(caveat)
         self._show(*(f"Left out, {name}: {why}." for name, why in self.inputs.missing.items()))

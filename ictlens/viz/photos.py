@@ -51,14 +51,26 @@ def noised_views(
     return figure.update_layout(margin={"l": 20, "r": 20, "b": 20})
 
 
-def attention_on_image(model: "HookedLVLM", prompt: str, *, image: ImageLike, head: tuple[int, int] | str) -> go.Figure:
-    """Where in the photo one head looks from the prompt's last token."""
+def attention_on_image(
+    model: "HookedLVLM", prompt: str, *, image: ImageLike, head: tuple[int, int] | str, at: int | str = -1
+) -> go.Figure:
+    """Where in the photo one head looks from one token: a position, or the end of a word `at` in the prompt."""
     head, picture = Head.within(head, model.id.shape[:2]), open_image(image)
+    inputs = model.prepare(prompt, image=picture)
+    tokens, is_image = model.to_str_tokens(inputs), model.image_token_mask(inputs)[0]
+    if isinstance(at, str):
+        start = int(is_image.nonzero()[-1]) + 1
+        ends = (end for end in range(start, len(tokens)) if at in "".join(tokens[start : end + 1]))
+        position = next(ends, len(tokens))
+    else:
+        position = at
+    if not -len(tokens) <= position < len(tokens):
+        raise InputError(f"at={at!r} is not in the prompt, which has {len(tokens)} tokens")
     name = f"blocks.{head.layer}.attn.hook_pattern"
     with torch.no_grad():
-        options: dict[str, Any] = {"names_filter": name, "pos_slice": -1, "stop_at_layer": head.layer + 1}
-        pattern = model.run_with_cache(prompt, image=picture, **options)[1][name][0, head.head, 0]
-    weights = pattern[model.image_token_mask(prompt, image=picture)[0].to(pattern.device)].float().cpu()
+        options: dict[str, Any] = {"names_filter": name, "pos_slice": position, "stop_at_layer": head.layer + 1}
+        pattern = model.run_with_cache(inputs, **options)[1][name][0, head.head, 0]
+    weights = pattern[is_image.to(pattern.device)].float().cpu()
     density = attention_density(weights, model.image_token_boxes(picture), picture.size)
     dy, dx = picture.height / len(density), picture.width / density.shape[1]
     overlay = go.Heatmap(
@@ -70,13 +82,18 @@ def attention_on_image(model: "HookedLVLM", prompt: str, *, image: ImageLike, he
         coloraxis="coloraxis",
         hovertemplate="%{z:.1f} times an even spread<extra></extra>",
     )
-    figure = go.Figure([overlay], {"coloraxis": colour_axis(_GLOW, 0, float(density.max()), "times an even spread")})
+    figure = go.Figure(
+        [overlay], {"coloraxis": colour_axis(_GLOW, 0, float(density.max()) or 1, "times an even spread")}
+    )
     behind = {"xref": "x", "yref": "y", "x": 0, "y": 0, "sizex": picture.width, "sizey": picture.height}
     figure.add_layout_image(source=data_uri(shrunk(picture, 512)), layer="below", sizing="stretch", **behind)
     figure.update_xaxes(visible=False, range=[0, picture.width], constrain="domain")
     figure.update_yaxes(visible=False, range=[picture.height, 0], scaleanchor="x", constrain="domain")
     finish(
-        figure, f"Where {head} looks", f"{weights.sum():.0%} of its attention is on the image · {prompt}", height=520
+        figure,
+        f"Where {head} looks from {tokens[position]!r}",
+        f"{weights.sum():.0%} of its attention is on the image · {prompt}",
+        height=520,
     )
     return figure.update_layout(margin={"l": 20, "b": 20, "t": 90})
 
