@@ -3,10 +3,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements.lock --editable
 
-.PHONY: demo test test-real lint install install-all lock
+.PHONY: demo lab notebooks docs test test-real lint install install-all lock
 
 demo: install
 	$(BIN)/ictlens demo
+
+lab: install
+	$(INSTALL) ".[notebooks]"
+	$(BIN)/jupyter lab notebooks
+
+notebooks: .venv/.dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" python notebooks/run.py $(OPTIONS)
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
 
 test: .venv/.dev
 	$(BIN)/pytest

@@ -51,8 +51,11 @@ with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         tab.locator(".steered .p-yes").wait_for()
         print("a slider move:", summary([tab.evaluate(MOVE, step / 10) / 1000 for step in range(1, 18)]))
         if sys.argv[1:]:
-            tab.locator("[name=prompt]").fill("Is there a fork in the image? Please answer yes or no.")
-            tab.keyboard.press("Enter")
+            tab.locator("[name=prompt]").fill("Is there a helmet in the image? Please answer yes or no.")
+            tab.locator("[name=photo]").select_option("astronaut")
+            tab.locator("[data-head=L19H1]").last.click()
+            tab.locator(".panel h3", has_text="L19H1").wait_for()
+            tab.locator("[name=prompt]").blur()
             tab.wait_for_timeout(3000)
             tab.locator(".ictlens-explorer").screenshot(path=sys.argv[1])
 

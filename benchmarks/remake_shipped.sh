@@ -23,5 +23,11 @@ score --images "$data/coco_pope/images" --questions "$data/coco_pope/coco_pope_r
   --questions "$data/coco_pope/coco_pope_popular.json" --questions "$data/coco_pope/coco_pope_adversarial.json" \
   --method "ict,vcd,ict-plus$([ "$size" = 500M ] || echo ,opera)"
 score --images "$data/coco/images" --chair "$data/coco/instances.json" --captions "$data/coco/captions.json" \
-  --words "$data/chair/synonyms.txt" --method ict,vcd,ict-plus --limit 100 --max-new-tokens 128
+  --words "$data/chair/synonyms.txt" --method "$([ "$size" = 500M ] || echo ict,vcd,)ict-plus" \
+  --limit 100 --max-new-tokens 128
+if [ "$size" = 500M ]; then
+  ictlens transfer --steering smolvlm-256m --model "$model" --no-tiling --images "$data/coco/images" \
+    --exclude "$data/pope/coco_pope_random.json" --limit 100 --out "$work/carried.safetensors"
+  python "$(dirname "$0")/transfer_study.py" "$work" "$data/coco/images"
+fi
 cp "$work/results/results.json" "$shipped/"

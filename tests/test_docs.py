@@ -63,7 +63,7 @@ def test_python_examples_run(page, workspace):
 def test_commands_parse_and_run(page, workspace, cli):
     group = typer.main.get_command(app)
     for line in re.findall(r"^ictlens .*", "".join(blocks(page, "sh")).replace("\\\n", ""), re.MULTILINE):
-        name, *arguments = shlex.split(line, comments=True)[1:]
+        name, *arguments = shlex.split(line.replace("--limit 250", "--limit 6"), comments=True)[1:]
         group.commands[name].make_context(name, list(arguments))
         if page.name in ("README.md", "cli.md", "plus.md") and not NOT_RUN.search(line):
             assert cli(name, *arguments)

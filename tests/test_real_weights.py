@@ -5,7 +5,7 @@ import pytest
 import torch
 from oracle import close
 
-from ictlens import ICT, HookedLVLM, build_questions, evaluate, load_detector
+from ictlens import ICT, HookedLVLM, ask, build_questions, causal_effects, evaluate, load_detector, sample_photos
 from ictlens.benchmarks.yesno import Question
 from ictlens.builtin_photos import demo_photos
 from ictlens.decoding.stepwise import Stepwise
@@ -63,3 +63,26 @@ def test_detr_finds_the_cup_where_it_is():
     (found,) = load_detector("facebook/detr-resnet-50").detect([FIT[1].image], [["cup", "zebra"]])
     assert list(found) == ["cup"]
     assert found["cup"][0] == pytest.approx(FIT[1].objects["cup"][0], abs=25)
+
+
+def test_the_shipped_fit_finds_the_trees_that_the_model_denies_and_leaves_colours_alone(model):
+    ict, photo = ICT.load("smolvlm-256m"), sample_photos()["china"].image
+    prompt = "Is there a tree in the image? Please answer yes or no."
+    answers = ask(model, prompt, image=photo, steering=ict)
+    assert answers.plain.p_yes < 0.5 < answers.steered.p_yes
+    with torch.no_grad(), model.hooks(ict.plus.hooks()):
+        margin = oracle.margin(model, model(prompt, image=photo)[0, -1])
+    assert torch.tensor(margin).sigmoid().item() == pytest.approx(answers.steered.p_yes, abs=1e-4)
+    colour = ask(model, "Is the roof blue? Please answer yes or no.", image=photo, steering=ict)
+    assert colour.plain.text == colour.steered.text and colour.plain.p_yes == pytest.approx(
+        colour.steered.p_yes, abs=1e-4
+    )
+
+
+def test_attribution_patching_follows_true_patching(model):
+    photo = sample_photos()["coffee"]
+    estimate, exact = (
+        causal_effects(model, "Is there a spoon?", image=photo.image, boxes=photo.objects["spoon"], exact=exact).effect
+        for exact in (False, True)
+    )
+    assert torch.corrcoef(torch.stack([estimate.flatten(), exact.flatten()]))[0, 1] > 0.9

@@ -91,7 +91,11 @@ function answer(title, kind, { text, p_yes, objects }) {
 
 function render({ model, el }) {
   const about = model.get("about"), [layers, heads] = about.grid, listeners = [];
-  const set = (name, value) => (model.set(name, value), model.save_changes());
+  const set = (name, value) => {
+    if (name !== "head" && value !== model.get(name)) el.classList.add("ictlens-waiting");
+    model.set(name, value);
+    model.save_changes();
+  };
   const watch = (names, draw) => {
     for (const name of names) (model.on(`change:${name}`, draw), listeners.push([`change:${name}`, draw]));
     draw();
@@ -173,6 +177,7 @@ function render({ model, el }) {
   const topK = () => slider("top_k", "K", 1, Math.max(model.get("top_k"), Math.ceil((layers * heads) / 4)), 1);
   const filters = h("div", { class: "row" }, labelled("show", measure), labelled("level", level), labelled("layers", bounds[0], "to", bounds[1]), !about.live && topK());
   el.append(h("div", { class: "ictlens-explorer" }, h("h3", {}, about.model), about.live && steering(), filters, h("div", { class: "row main" }, maps, panel)));
+  watch(["handled"], () => el.classList.remove("ictlens-waiting"));
   watch(["grids", "marked", "head", "method"], drawMaps);
   watch(["panel", "grids", "marked", "method", "picture"], drawPanel);
   return () => listeners.forEach((listener) => model.off(...listener));

@@ -60,6 +60,8 @@ class Explorer(anywidget.AnyWidget):
     marked = _synced(traitlets.List())
     panel = _synced(traitlets.Dict())
     answers = _synced(traitlets.Dict())
+    handled = _synced(traitlets.Int())
+    """Counts the changes that were dealt with, so that the browser can dim an answer that is out of date."""
 
     def __init__(
         self, ict: ICT, live: "Live | None" = None, images: dict[str, ImageLike] | None = None, prompt: str = ""
@@ -118,6 +120,8 @@ class Explorer(anywidget.AnyWidget):
         except InputError as error:
             self._done.pop("answer", None)
             self.answers = {"error": str(error)}
+        finally:
+            self.handled += 1
 
     def _uploaded(self, _: Any, message: dict[str, Any], buffers: list[Any]) -> None:
         name = f"{len(self._images) + 1}. {message['name']}"

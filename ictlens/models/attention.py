@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 
+from ictlens.models.packed import PackedAttention
 from ictlens.models.points import Edit, Tap
 from ictlens.models.taps import Find
 
@@ -36,7 +37,7 @@ class _Rerouted:
 
 
 def in_attention(find: Find, step: str) -> Tap:
-    """`step` is `rot_q`, `attn_scores` or `pattern`; or `packed`, which edits nothing."""
+    """`step` is `rot_q`, `attn_scores` or `pattern`; or `packed`, whose "edit" does the attending."""
 
     def tap(edit: Edit) -> Callable[[], None]:
         attention = find()
@@ -55,12 +56,12 @@ def in_attention(find: Find, step: str) -> Tap:
 
 
 @contextmanager
-def packed_queries(layers: Iterable[Any]) -> Iterator[None]:
-    """Under a mask, let query heads that share a key head attend together. transformers would copy the keys."""
+def packed_attention(layers: Iterable[Any]) -> Iterator[None]:
+    """For one pass of a row that holds many sequences, attend in the way that `PackedAttention` does."""
+    attend: Any = PackedAttention()
     with ExitStack() as stack:
         for layer in layers:
-            if getattr(layer.self_attn, "num_key_value_groups", 1) > 1:
-                stack.callback(in_attention(partial(getattr, layer, "self_attn"), "packed")(torch.clone))
+            stack.callback(in_attention(partial(getattr, layer, "self_attn"), "packed")(attend))
         yield
 
 
@@ -76,12 +77,10 @@ def _attend(
     query = config.apply("rot_q", query.transpose(1, 2)).transpose(1, 2)
     steps = set(config.edits.values())
     if steps <= {"rot_q", "packed"} and config.original._attn_implementation == "sdpa":
-        if "packed" not in steps or attention_mask is None:
+        packed: Any = next((edit for edit, step in config.edits.items() if step == "packed"), None)
+        if packed is None:
             return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-        rows = query.reshape(*key.shape[:2], -1, query.shape[3])
-        mask = attention_mask.repeat(1, 1, query.shape[1] // key.shape[1], 1)
-        z = nn.functional.scaled_dot_product_attention(rows, key, value, mask, scale=kwargs["scaling"])
-        return z.reshape(query.shape).transpose(1, 2), None
+        return packed(query, key, value, attention_mask, kwargs["scaling"]), None
 
     key, value = (repeat_kv(x, query.shape[1] // x.shape[1]) for x in (key, value))
     scores = query @ key.mT * kwargs["scaling"]

@@ -48,6 +48,7 @@ class Attention(nn.Module):
         super().__init__()
         attention = _finder(parts, path)
         self._parts, self._o_proj = parts, _finder(parts, f"{path}.o_proj")
+        self._attention = attention
         self._d_head = d_head = attention().head_dim
         self.hook_q = LivePoint(run, on_output(_finder(parts, f"{path}.q_proj"), d_head))
         self.hook_k = LivePoint(run, on_output(_finder(parts, f"{path}.k_proj"), d_head))
@@ -58,6 +59,25 @@ class Attention(nn.Module):
         self.hook_pattern = LivePoint(run, in_attention(attention, "pattern"), pos_dim=2)
         self.hook_z = LivePoint(run, on_input(self._o_proj, d_head))
         self.hook_result = LivePoint(run, on_head_results(self._o_proj, lambda: self.W_O))
+
+    def _reading(self, name: str) -> Float[Tensor, "head d_model d_head"]:
+        """Keys and values that several heads share are repeated for each."""
+        weights = matrix(getattr(self._attention(), name), self._parts.dtype)
+        heads = rearrange(weights, "d_model (head d_head) -> head d_model d_head", d_head=self._d_head)
+        sharing = self._parts.decoder.config.num_attention_heads // len(heads)
+        return heads if sharing == 1 else heads.repeat_interleave(sharing, 0)
+
+    @property
+    def W_Q(self) -> Float[Tensor, "head d_model d_head"]:
+        return self._reading("q_proj")
+
+    @property
+    def W_K(self) -> Float[Tensor, "head d_model d_head"]:
+        return self._reading("k_proj")
+
+    @property
+    def W_V(self) -> Float[Tensor, "head d_model d_head"]:
+        return self._reading("v_proj")
 
     @property
     def W_O(self) -> Float[Tensor, "head d_head d_model"]:
@@ -73,9 +93,18 @@ class MLP(nn.Module):
     def __init__(self, run: Run, parts: Parts, path: str) -> None:
         super().__init__()
         self._parts, self._down_proj = parts, _finder(parts, f"{path}.down_proj")
+        self._mlp = _finder(parts, path)
         self.hook_pre = LivePoint(run, on_output(_finder(parts, f"{path}.gate_proj")))
         self.hook_pre_linear = LivePoint(run, on_output(_finder(parts, f"{path}.up_proj")))
         self.hook_post = LivePoint(run, on_input(self._down_proj))
+
+    @property
+    def W_gate(self) -> Float[Tensor, "d_model d_mlp"]:
+        return matrix(self._mlp().gate_proj, self._parts.dtype)
+
+    @property
+    def W_in(self) -> Float[Tensor, "d_model d_mlp"]:
+        return matrix(self._mlp().up_proj, self._parts.dtype)
 
     @property
     def W_out(self) -> Float[Tensor, "d_mlp d_model"]:

@@ -17,6 +17,7 @@ class Hookable(HookedRootModule):
     """A root module whose hook points lie beside the model that they observe, `hf_model`."""
 
     hf_model: Any
+    caches_results = False
 
     @property
     def id(self) -> ModelId:
@@ -49,7 +50,11 @@ class Hookable(HookedRootModule):
 
     def names_to_cache(self, names_filter: NamesFilter | None) -> list[str]:
         """The hook points that a `names_filter` stands for."""
-        return select(cached_by_default if names_filter is None else names_filter, self.hook_dict)
+
+        def default(name: str) -> bool:
+            return cached_by_default(name) or (self.caches_results and name.endswith("hook_result"))
+
+        return select(default if names_filter is None else names_filter, self.hook_dict)
 
     def get_caching_hooks(
         self,

@@ -7,31 +7,31 @@ from functools import cached_property
 from typing import Any, Literal
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor, nn
 from transformer_lens.utilities import Slice
 
 from ictlens.errors import InputError
-from ictlens.heads import ModelId
+from ictlens.heads import Head, ModelId
 from ictlens.images import ImageLike
 from ictlens.models.blocks import Block, FinalNorm
 from ictlens.models.cache import Cache, StepRecorder, take_positions
 from ictlens.models.config import Config
 from ictlens.models.families import FAMILIES, UNLISTED
-from ictlens.models.geometry import token_boxes
 from ictlens.models.hookable import Hookable
 from ictlens.models.inputs import Inputs, Prompter, Prompts, left_padded
 from ictlens.models.loading import load
 from ictlens.models.names import NamesFilter
-from ictlens.models.parts import Parts, bias, inputs_of, matrix
+from ictlens.models.parts import Parts, inputs_of
 from ictlens.models.points import LivePoint
 from ictlens.models.prefix import PrefixPath
 from ictlens.models.run import Run
 from ictlens.models.selfcheck import self_check
 from ictlens.models.taps import on_image_tokens, on_output
+from ictlens.models.weights import Weights
 
 
-class HookedLVLM(Hookable):
+class HookedLVLM(Weights, Hookable):
     """A vision-language model with TransformerLens's hook points on its language model.
 
     Args:
@@ -123,6 +123,14 @@ class HookedLVLM(Hookable):
         cfg = self.cfg
         return ModelId(cfg.model_name, (cfg.n_layers, cfg.n_heads, cfg.d_head), self.parts.fingerprint())
 
+    def all_head_labels(self) -> list[str]:
+        """`L0H0`, `L0H1`, ..., in the order of a flattened [layer, head] tensor."""
+        return [str(Head(layer, head)) for layer in range(self.cfg.n_layers) for head in range(self.cfg.n_heads)]
+
+    def set_use_attn_result(self, use: bool) -> None:
+        """Whether `run_with_cache` keeps `hook_result` by default. Hooks on it work either way."""
+        self.caches_results = use
+
     def shared_prefix(self, preprocessing: dict[str, bool] | None = None) -> PrefixPath:
         """The path that runs an image once for many prompts and shifts, optionally prepared another way."""
         switches: dict[str, Any] = {
@@ -130,35 +138,27 @@ class HookedLVLM(Hookable):
         }
         return PrefixPath(self, self.parts, self.run, replace(self.prompter, **switches))
 
-    # Running
-
-    def prepare(self, prompts: Prompts, *, image: ImageLike = None) -> Inputs:
-        """The Hugging Face model's inputs, on its device. Lists of prompts are padded on the left.
-
-        `image` is one image for all prompts, or a list with an entry per prompt. An entry, or the `image`
-        of a single prompt, may be a list of several images, or None.
-        """
-        return self.prompter(prompts, image).placed(self.parts.device, self.parts.dtype)
-
     def forward(
         self,
         prompts: Prompts,
         *,
         image: ImageLike = None,
-        return_type: Literal["logits", "loss"] | None = "logits",
+        return_type: Literal["logits", "loss", "both"] | None = "logits",
         stop_at_layer: int | None = None,
     ) -> Any:
-        """Logits [batch, pos, d_vocab]; the mean next-token loss over text tokens; or None.
+        """Logits [batch, pos, d_vocab]; the mean next-token loss over text tokens; both; or None.
 
         With `stop_at_layer`, that layer and all after it are not run, and the residual stream comes back.
         """
-        if return_type not in ("logits", "loss", None):
-            raise InputError(f"return_type={return_type!r}; choose 'logits', 'loss' or None")
+        if return_type not in ("logits", "loss", "both", None):
+            raise InputError(f"return_type={return_type!r}; choose 'logits', 'loss', 'both' or None")
         inputs = self.prepare(prompts, image=image)
         with self.run.driving():
             if stop_at_layer is None and return_type is not None:
                 logits = self.hf_model(**{**inputs, "use_cache": False}).logits
-                return logits if return_type == "logits" else self._loss(logits, inputs)
+                if return_type == "logits":
+                    return logits
+                return (logits, self._loss(logits, inputs)) if return_type == "both" else self._loss(logits, inputs)
             stages = [*self.parts.decoder.layers, self.parts.decoder.norm]
             if stop_at_layer is None:
                 stop = self.unembed
@@ -183,8 +183,9 @@ class HookedLVLM(Hookable):
         names_filter: NamesFilter | None = None,
         pos_slice: Any = None,
         remove_batch_dim: bool = False,
+        return_cache_object: bool = True,
         **options: Any,
-    ) -> tuple[Any, Cache]:
+    ) -> tuple[Any, Any]:
         """The output of `forward`, and an `ActivationCache`.
 
         By default it holds `hook_z` and the residual stream; `names_filter` (a name, names or a predicate)
@@ -203,12 +204,13 @@ class HookedLVLM(Hookable):
         mask, wanted = inputs.get("attention_mask"), Slice.unwrap(pos_slice)
         cache.input_ids = take_positions(inputs["input_ids"], 1, wanted, mask)
         cache.attention_mask = None if mask is None else take_positions(mask, 1, wanted, mask)
-        return output, cache
+        return output, cache if return_cache_object else activations
 
     def generate(self, prompts: Prompts, *, image: ImageLike = None, max_new_tokens: int = 64, **options: Any) -> Any:
         """The reply without the prompt: a string for one prompt, a list for a list or a batch of several.
 
-        Greedy unless `options`, which go to transformers' `generate`, say otherwise.
+        `options` go to transformers' `generate`. It is greedy unless they hold `do_sample=True`, or a
+        `temperature` above 0, `top_k` or `top_p`.
         """
         return self._generate(prompts, image, {**options, "max_new_tokens": max_new_tokens})[0]
 
@@ -242,76 +244,10 @@ class HookedLVLM(Hookable):
 
     def _generate(self, prompts: Prompts, image: ImageLike, options: dict[str, Any]) -> tuple[Any, Tensor]:
         inputs = left_padded(self.prepare(prompts, image=image))
+        options = {name: value for name, value in options.items() if name != "verbose"}  # TransformerLens's bar
+        sampling = options.get("temperature") != 0 and any(map(options.get, ("temperature", "top_k", "top_p")))
         with self.run.driving(prompt_length=inputs.shape[1]):
-            tokens = self.hf_model.generate(**inputs, **{"do_sample": False, **options})
+            tokens = self.hf_model.generate(**inputs, **{"do_sample": sampling, **options})
         texts = self.tokenizer.batch_decode(tokens[:, inputs.shape[1] :], skip_special_tokens=True)
         replies = [text.strip() for text in texts]
         return replies[0] if len(replies) == 1 and not isinstance(prompts, list | tuple) else replies, tokens
-
-    # Tokens
-
-    @property
-    def tokenizer(self) -> Any:
-        return self.prompter.tokenizer
-
-    def to_tokens(self, prompts: Prompts, *, image: ImageLike = None) -> Int[Tensor, "batch pos"]:
-        """The ids that a run of these prompts sees, chat template and image tokens included."""
-        return self.prepare(prompts, image=image)["input_ids"]
-
-    def to_str_tokens(self, prompts: Prompts, *, image: ImageLike = None) -> Any:
-        """One string per position: a list for one prompt or row of ids, and a list of lists for several."""
-        ids = torch.atleast_2d(prompts) if isinstance(prompts, Tensor) else self.to_tokens(prompts, image=image)
-        rows = [self.tokenizer.batch_decode([[token] for token in row]) for row in ids.tolist()]
-        return rows[0] if len(rows) == 1 and not isinstance(prompts, list | tuple) else rows
-
-    def to_string(self, tokens: Int[Tensor, "*batch pos"] | list[int] | int) -> Any:
-        """The text of some ids: a string, or one per row."""
-        ids = torch.as_tensor(tokens)
-        return self.tokenizer.batch_decode(ids) if ids.ndim == 2 else self.tokenizer.decode(ids.reshape(-1))
-
-    def to_single_token(self, text: str) -> int:
-        """The id of a text that is one token."""
-        ids = self.tokenizer.encode(text, add_special_tokens=False)
-        if len(ids) != 1:
-            raise InputError(f"{text!r} is not one token but {self.tokenizer.convert_ids_to_tokens(ids)}")
-        return int(ids[0])
-
-    def image_token_mask(self, prompts: Prompts, *, image: ImageLike = None) -> Tensor:
-        """[batch, pos], True at image tokens."""
-        return self.to_tokens(prompts, image=image) == self.parts.image_token
-
-    def image_token_boxes(self, image: ImageLike) -> Float[Tensor, "image_token 4"]:
-        """Each image token's x0, y0, x1, y1 in pixels of the upright image; NaN if it shows none of it."""
-        return token_boxes(self.prompter, self.parts.core, image)
-
-    # Weights
-
-    @property
-    def W_O(self) -> Float[Tensor, "layer head d_head d_model"]:
-        """A copy of every layer's output projection; `blocks[i].attn.W_O` is one layer's, not copied."""
-        return torch.stack([block.attn.W_O.to(self.parts.device) for block in self.blocks])
-
-    @property
-    def unembed(self) -> nn.Module:
-        """The module that projects onto the vocabulary."""
-        return self.parts.full.get_output_embeddings()
-
-    @property
-    def W_U(self) -> Float[Tensor, "d_model d_vocab"]:
-        """The vocabulary projection, which applies to `ln_final(resid)`: no gain is folded into it."""
-        return matrix(self.unembed, self.parts.dtype)
-
-    @property
-    def b_U(self) -> Float[Tensor, "d_vocab"]:
-        return bias(self.unembed, self.parts.dtype)
-
-    def tokens_to_residual_directions(self, tokens: str | int | Tensor) -> Float[Tensor, "*token d_model"]:
-        """The directions that raise these tokens' logits, final gain included, so `logit_attrs` adds up."""
-        ids = torch.as_tensor(self.to_single_token(tokens) if isinstance(tokens, str) else tokens)
-        w_u = self.W_U
-        return w_u.T[ids.squeeze() if ids.numel() == 1 else ids] * self.ln_final.weight.to(w_u)
-
-    @property
-    def original_model(self) -> Any:
-        """TransformerLens's name for the wrapped model; its cache finds image tokens through this."""
-        return self.parts.full

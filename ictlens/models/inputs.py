@@ -28,6 +28,10 @@ class Inputs(BatchFeature):
     def shape(self) -> torch.Size:
         return self["input_ids"].shape
 
+    def __getitem__(self, key: Any) -> Any:
+        """An input by its name; any other index is into the token ids."""
+        return super().__getitem__(key) if isinstance(key, str) else self["input_ids"][key]
+
     def placed(self, device: torch.device, dtype: torch.dtype) -> "Inputs":
         """A copy on a device, with its floating-point tensors in a dtype."""
         return Inputs(dict(BatchFeature(dict(self)).to(device=device, dtype=dtype)))

@@ -10,6 +10,14 @@ from ictlens.errors import InputError, first_line, loading
 from ictlens.models.parts import require_vision
 from ictlens.models.qwen_vl import checkpoint
 
+_WEIGHT_PROCESSING = (
+    "fold_ln",
+    "center_unembed",
+    "center_writing_weights",
+    "fold_value_biases",
+    "refactor_factored_attn_matrices",
+)
+
 
 def default_device() -> torch.device:
     """An accelerator if there is one; under `accelerate launch`, this process's own."""
@@ -24,6 +32,8 @@ def load(name: str | os.PathLike[str], *, dtype: Any, device: Any, device_map: A
     name = os.fspath(name)
     if device is not None and device_map is not None:
         raise InputError("give device or device_map, not both")
+    if asked := [option for option in _WEIGHT_PROCESSING if options.pop(option, False)]:
+        raise InputError(f"{asked[0]} is not supported, since ictlens runs the weights as they are; leave it out")
     if isinstance(dtype, str) and dtype != "auto" and not isinstance(getattr(torch, dtype, None), torch.dtype):
         raise InputError(f"unknown dtype {dtype!r}; choose float32, bfloat16 or float16")
     try:

@@ -16,7 +16,7 @@ from transformers import Cache
 from ictlens.errors import InputError
 from ictlens.heads import Site, hook_name
 from ictlens.interventions import FwdHooks, Intervention, Shift
-from ictlens.models.attention import packed_queries
+from ictlens.models.attention import packed_attention
 from ictlens.models.hookable import Hookable
 from ictlens.models.kernels import fast_kernels
 from ictlens.models.kv import growing_cache
@@ -36,7 +36,7 @@ class Machine:
     @contextmanager
     def running(self, hooks: FwdHooks | None = None) -> Iterator[None]:
         with (
-            self.model.hooks(hooks or []),
+            self.model.hooks(hooks) if hooks else nullcontext(),
             self.run.driving(),
             torch.set_grad_enabled(self.grad),
             nullcontext() if self.grad else fast_kernels(self.parts.device, self.parts.dtype),
@@ -169,7 +169,7 @@ class TokenTree:
 
         steering = self._steering([shift for _, _, shift in new])
         reading: FwdHooks = [(name, read) for name in keep]
-        with machine.running(steering + (hooks or []) + reading), packed_queries(machine.parts.decoder.layers):
+        with machine.running(steering + (hooks or []) + reading), packed_attention(machine.parts.decoder.layers):
             hidden = machine.parts.decoder(
                 input_ids=torch.tensor([[token for _, token, _ in new]], device=device),
                 position_ids=torch.tensor([[parent.position for parent, _, _ in new]], device=device),

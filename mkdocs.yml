@@ -1,0 +1,31 @@
+site_name: ictlens
+use_directory_urls: false
+theme:
+  name: readthedocs
+  highlightjs: false
+nav:
+  - index.md
+  - Use: [method.md, plus.md, exploring.md, hooks.md, transformerlens.md, benchmarks.md, cli.md, models.md, limits.md]
+  - Measured: [results.md, performance.md]
+  - Build: [architecture.md, adding-a-family.md, contributing.md]
+  - api.md
+markdown_extensions: [pycon]
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            members_order: source
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            inherited_members: true
+            show_bases: false
+            separate_signature: true
+            docstring_section_style: list
+            docstring_options: { warn_missing_types: false }
