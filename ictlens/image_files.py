@@ -38,7 +38,7 @@ def find_image(folder: Path, name: str) -> Path:
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 @lru_cache(maxsize=64)

@@ -44,6 +44,8 @@ class Record:
         for name in names:
             if self.fields.get(name) is not None:
                 return self.fields[name]
+        if empty := [name for name in names if name in self.fields]:
+            raise self.error(f"{empty[0]!r} has no value")
         raise self.error(f"no {' or '.join(map(repr, names))} field (it has {list(self.fields)[:8]})")
 
     def text(self, *names: str) -> str:
@@ -51,7 +53,7 @@ class Record:
         value = self.get(*names)
         if not isinstance(value, str) or not value.strip():
             raise self.error(f"{names[0]!r} must be text, not {value!r}")
-        return value.strip()
+        return value.replace("\xa0", " ").strip()  # pasted text brings no-break spaces, which tokenise otherwise
 
     def number(self, name: str) -> float:
         """A field that must hold a finite number, perhaps as text."""

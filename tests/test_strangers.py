@@ -33,7 +33,7 @@ def test_a_spreadsheet_about_phone_photos_gives_the_clean_files_answers(model, t
         {"image": f"{n}.png", "text": "Is there a cat?", "label": label} for n, label in enumerate(["yes", "no", "no"])
     ]
     typed = "Holiday questions;;\r\n;;\r\nPhoto;Question;Answer\r\ntrip 1\\img_0001.jpg;Is there a cat?;YES\r\n;;\r\n"
-    typed += "Trip 1/café.png;Is there a cat? ;No\r\nTrip 1/IMG_0003;Is there a cat?;n\r\n"
+    typed += "Trip 1/café.png;Is\xa0there a cat? ;No\r\nTrip 1/IMG_0003;Is there a cat?;n\r\n"
     (tmp_path / "q.csv").write_bytes(typed.encode("utf-8-sig"))
     loaded = [load_pope(write_lines(tmp_path / "q.jsonl", rows), clean), load_pope(tmp_path / "q.csv", phone.parent)]
     first, second = (evaluate(model, each, progress=False) for each in loaded)
