@@ -237,7 +237,7 @@ def test_box_noise_lands_on_the_box_in_the_models_own_pixels(family):
     box = (70, 20, 120, 55)
     image = painted(Image.new("RGB", (160, 100), (0, 0, 255)), [box], "red")
     clean, noised = family.prepare(PROMPT, image=image), noised_inputs(family, PROMPT, image=image, boxes=[box])
-    views = [torch.tensor(list(view.get_flattened_data())) for view in as_seen(family.prompter, clean)]
+    views = [torch.tensor(list(view.tobytes())).view(-1, 3) for view in as_seen(family.prompter, clean)]
     red, _, blue = torch.cat(views).T
     to_views = family.prompter.family.to_views
     before, after = (to_views(inputs, family.processor.image_processor) for inputs in (clean, noised))
