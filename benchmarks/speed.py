@@ -9,6 +9,7 @@ import argparse
 import subprocess
 import sys
 import tempfile
+import timeit
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
@@ -233,6 +234,10 @@ def generation():
         print(f"  {name:44}{1000 * torch.stack(steps[name]).median():8.1f} ms {spread}")
 
 
+def ictlens(*options):
+    subprocess.run([sys.executable, "-m", "ictlens", *options], check=True, capture_output=True)
+
+
 def command():
     """`ictlens eval` from a shell, loading included, against the same call in a running Python."""
     with tempfile.TemporaryDirectory() as folder:
@@ -243,9 +248,7 @@ def command():
         def shell(number):
             out = Path(folder, str(number))
             options = ["--model", arguments.model, "--no-tiling", "--images", images[0].parent, "--questions", file]
-            subprocess.run(
-                [sys.executable, "-m", "ictlens", "eval", *options, "--out", out], check=True, capture_output=True
-            )
+            ictlens("eval", *options, "--out", out)
             return [parse_answer(row.get("answer")) for row in read_records(out / "answers/questions/plain.jsonl")[1:]]
 
         def python(_):
@@ -254,6 +257,16 @@ def command():
             )
 
         run("POPE on 20 photos", {"Python": python}, {"the command line": shell}, count=False)
+
+
+def without_a_model():
+    answers = arguments.data / "pope_answers"
+    score = ["score", "--questions", answers / "llava_pope_test.jsonl", "--labels", answers / "labels"]
+    commands = {"--help": ["--help"], "score, 8,910 answers": [*score, "--answers", answers / "llava-v1.5-13b.jsonl"]}
+    print("\nCommands without a model")
+    for name, options in commands.items():
+        seconds = sorted(timeit.repeat(partial(ictlens, *options), number=1, repeat=7))
+        print(f"  {name:44}{seconds[3]:8.2f} s ({seconds[0]:.2f} to {seconds[-1]:.2f})")
 
 
 JOBS = [
@@ -269,6 +282,7 @@ JOBS = [
     captions,
     generation,
     command,
+    without_a_model,
 ]
 rate, bandwidth = limits(model.cfg.device, model.cfg.dtype)
 print(f"{hardware()}; {rate / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.0f} GB/s\n{model}")

@@ -8,6 +8,13 @@ from ictlens.heads import Site
 
 Corruption = Literal["noise", "blur"]
 
+NOISE_STEPS = 1000
+
+
+def check_noise_step(step: int) -> None:
+    if step not in range(NOISE_STEPS):
+        raise InputError(f"the noise step must be a whole number from 0 to {NOISE_STEPS - 1}, not {step}")
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -31,8 +38,9 @@ class Recipe:
             choices, value = get_args(option.type), getattr(self, option.name)
             if choices and value not in choices:
                 raise InputError(f"{option.name}={value!r}; choose from {', '.join(choices)}")
-        if self.noise_step not in range(1000) or self.objects_per_photo < 1:
-            raise InputError("noise_step must be 0 to 999, and objects_per_photo at least 1")
+        check_noise_step(self.noise_step)
+        if self.objects_per_photo < 1:
+            raise InputError("objects_per_photo must be at least 1")
 
 
 RECIPES = {

@@ -7,6 +7,7 @@ import math
 import os
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,7 @@ class Record:
         return int(whole[1]) if whole else text
 
 
+@lru_cache(maxsize=256)
 def _key(name: str) -> str:
     return "_".join(name.lower().split())
 

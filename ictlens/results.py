@@ -59,7 +59,8 @@ class Results:
 
     def only(self, *, benchmarks: Collection[str] | None = None, methods: Collection[str] | None = None) -> "Results":
         """The rows of these benchmarks and methods."""
-        wanted = {"benchmark": benchmarks, "method": methods}
+        given = {"benchmark": benchmarks, "method": methods}
+        wanted = {key: [names] if isinstance(names, str) else names for key, names in given.items()}
         rows = [row for row in self.rows if all(names is None or row[key] in names for key, names in wanted.items())]
         if not rows:
             raise InputError(f"no row is of benchmarks {benchmarks} and methods {methods}")

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import platformdirs
-from filelock import FileLock, Timeout
 
 from ictlens.errors import InputError
 from ictlens.processes import from_main, is_main
@@ -69,6 +68,8 @@ def check_writable(path: Path) -> None:
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Be the only run that writes to a folder. The lock ends with the process, however that ends."""
+    from filelock import FileLock, Timeout  # it imports asyncio, which `score` should not wait for
+
     if not is_main():  # which holds it for all the run's processes
         yield
         return

@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,12 @@ def score_files(questions: _Path, answers: _Path, *, labels: _Path | None = None
     splits: defaultdict[str, dict[int | str, Record]] = defaultdict(dict)
     for key, row in rows.items():
         splits[str(row.fields.get("category") or Path(questions).stem)][key] = row
-    scores = []
+    scores, unused = [], Path()
     for split, asked in splits.items():
         labelled = list(asked.values())
         if labels is not None:
             labelled = _label_rows(labelled, require_folder(labels), split)
-        truth = [to_question(key, row, Path(), split) for key, row in zip(asked, labelled, strict=True)]
+        truth = [to_question(key, row, unused, split) for key, row in zip(asked, labelled, strict=True)]
         scorer = YesNoScorer(truth, [replies[key] for key in asked])
         scores.append({"benchmark": split, "method": Path(answers).stem, **scorer.row()})
     return scores
@@ -69,11 +70,12 @@ def _match(asked: dict[int | str, Record], answers: _Path) -> dict[int | str, An
 
 def _same_question(row: Record, prompt: str) -> bool:
     """Whether `prompt` holds the row's question, whatever instruction follows either."""
+    return _squeezed(row.text("text", "question").partition("?")[0]) in _squeezed(prompt)
 
-    def squeezed(text: str) -> str:  # some copies of POPE spell "imange"
-        return "".join(text.lower().replace("imange", "image").split())
 
-    return squeezed(row.text("text", "question").partition("?")[0]) in squeezed(prompt)
+@lru_cache(maxsize=1024)
+def _squeezed(text: str) -> str:
+    return "".join(text.lower().replace("imange", "image").split())  # some copies of POPE spell it so
 
 
 def _label_rows(asked: list[Record], folder: Path, split: str) -> list[Record]:

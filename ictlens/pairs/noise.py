@@ -12,12 +12,11 @@ from ictlens.errors import InputError
 from ictlens.images import Box, ImageLike, open_image, pixel_digest
 from ictlens.models.geometry import Geometry
 from ictlens.models.inputs import Inputs, Prompter
+from ictlens.recipe import NOISE_STEPS, check_noise_step
 from ictlens.store import seed_from
 
 if TYPE_CHECKING:
     from ictlens.models.hooked import HookedLVLM
-
-_STEPS = 1000
 
 
 def diffusion_weights(step: int) -> tuple[float, float]:
@@ -26,9 +25,8 @@ def diffusion_weights(step: int) -> tuple[float, float]:
     >>> [round(weight, 3) for weight in diffusion_weights(999)]
     [0.285, 0.959]
     """
-    if step not in range(_STEPS):
-        raise InputError(f"the noise step must be a whole number from 0 to {_STEPS - 1}, not {step}")
-    betas = 1e-5 + (5e-3 - 1e-5) * torch.linspace(-6, 6, _STEPS, dtype=torch.float64).sigmoid()
+    check_noise_step(step)
+    betas = 1e-5 + (5e-3 - 1e-5) * torch.linspace(-6, 6, NOISE_STEPS, dtype=torch.float64).sigmoid()
     kept = float((1 - betas[: step + 1]).prod())
     return kept**0.5, (1 - kept) ** 0.5
 
