@@ -86,7 +86,10 @@ def half_of(name):
 
 def without(half):
     """ict-plus with a presence probe that never met half of the classes. The gates and the shift stay."""
-    kept = [lesson._replace(weight=lesson.weight * (half_of(lesson.name) != half)) for lesson in taught]
+    kept = weight * torch.tensor([half_of(lesson.name) != half for lesson in taught])
+    # Every fit has as much yes as no, which dropping classes would upset.
+    kept = kept / torch.where(present, kept[present].sum(), kept[~present].sum())
+    kept = [lesson._replace(weight=share) for lesson, share in zip(taught, kept.tolist(), strict=True)]
     weights, bias = ict.plus.weights.clone(), ict.plus.bias.clone()
     weights[..., 0], bias[0] = fit_correction(Readings(kept, z, margin, torch.ones(1)))
     return replace(ict.plus, weights=weights, bias=bias)
@@ -107,7 +110,10 @@ for folder in sorted((arguments.results / "answers").iterdir()):
 photos = sorted({question.image for name in PROBED for question in benchmarks[name]})
 other_photo = dict(zip(photos, photos[len(photos) // 2 :] + photos[: len(photos) // 2], strict=True))
 VARIANTS = {
-    "reworded": lambda q: (q.image, REWORDED[q.id % len(REWORDED)].format(a=with_article(object_of(q)))),
+    "reworded": lambda q: (
+        q.image,
+        random.Random(q.image.name + q.text).choice(REWORDED).format(a=with_article(object_of(q))),
+    ),
     "photos shuffled": lambda q: (other_photo[q.image], q.prompt(prompt)),
 }
 for name, questions in benchmarks.items():
