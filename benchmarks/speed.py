@@ -19,7 +19,7 @@ import torch
 from common import SMOLVLM, clock, hardware, limits, race
 from peers import Peers
 
-from ictlens import ICT, OPERA, HookedLVLM, Method, Recipe, Shift, evaluate, load_coco, load_pope, noised_inputs
+from ictlens import ICT, HookedLVLM, Method, Recipe, Shift, evaluate, load_coco, load_pope, noised_inputs
 from ictlens.benchmarks.base import Item
 from ictlens.benchmarks.chair import DESCRIBE
 from ictlens.benchmarks.yesno import parse_answer
@@ -176,16 +176,13 @@ def captioned(chosen, method, tokens):
 
 
 def opera():
-    def beams(number):
-        return [peers.generate(DESCRIBE, image, 80, num_beams=5) for image in photos(number)]
+    """OPERA's caption is not beam search's, so these are not compared; tests/test_decoding.py checks it."""
 
-    own = {
-        "ictlens": lambda number: captioned(photos(number), "opera", 80) and None,
-        "ictlens, no penalty or rollback": lambda number: captioned(
-            photos(number), Method("beams", decoders=(OPERA(candidates=10, penalty=0, threshold=torch.inf),)), 80
-        ),
-    }
-    run("OPERA, 80 tokens", {"transformers, 5 beams": beams}, own)
+    def beams(number):
+        for image in photos(number):
+            peers.generate(DESCRIBE, image, 80, num_beams=5)
+
+    run("OPERA, 80 tokens", {"transformers, 5 beams": beams}, {"ictlens": lambda n: captioned(photos(n), "opera", 80)})
 
 
 def captions():

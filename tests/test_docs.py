@@ -13,7 +13,7 @@ import typer
 from conftest import picture, write_coco, write_lines
 
 import ictlens
-from ictlens import ICT, HookedLVLM, build_questions, evaluate
+from ictlens import ICT, HookedLVLM, build_questions
 from ictlens.cli import app
 from ictlens.shipped import SHIPPED
 
@@ -35,10 +35,11 @@ def prepared(tmp_path_factory):
     model = tiny.make_answering(HookedLVLM(*parts), photos[:2])
     ict, questions = ICT.fit(model, photos[:4], grid=[(1, 8)], progress=False), build_questions(photos)
     write_lines(folder / "questions.jsonl", [question.row(question.image.name) for question in questions])
+    rows = (f"{each.image.name},{each.text},{each.label}\n" for each in questions)
+    (folder / "questions.csv").write_text("image,question,answer\n" + "".join(rows))
     ict.save(folder / "steering.safetensors")
     for name in SHIPPED:  # a file of this name comes before the shipped one
         ict.save(folder / name)
-    evaluate(model, questions, methods=[ict], out=folder / "runs" / "earlier", max_new_tokens=1, progress=False)
     for name in ("cat.png", "photo.jpg"):
         picture(0, (400, 300)).save(folder / name)
     return folder, parts
