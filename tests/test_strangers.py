@@ -124,3 +124,10 @@ def test_trouble_with_the_hub_is_named(status, code, cause, tmp_path, monkeypatc
                 HookedLVLM.from_pretrained("owner/model", cache_dir=tmp_path, token=False)
         finally:
             server.shutdown()
+
+
+def test_sample_data_is_enough_for_a_reproduction_and_never_mixes_with_real_data(cli, tmp_path):
+    cli("data", "--samples", "--out", tmp_path / "data")
+    checklist = cli("reproduce", "--model", "any", "--data", tmp_path / "data", "--dry-run")
+    assert "found   coco_pope_random" in checklist and "(our protocol): 6 photos" in checklist
+    assert "must not mix" in cli("data", "--samples", "--out", tmp_path, status=2)

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -153,3 +154,11 @@ def test_token_figures_agree_with_the_bare_model(ict, photo, model):
     assert plain.y == pytest.approx(shares.tolist(), abs=1e-5) and plain.y != pytest.approx(steered.y, abs=1e-3)
     (lens,) = viz.logit_lens(model, "Is there a cat?", image=photo, last=3).data
     assert lens.z[-1] == pytest.approx(output.logits[0, -3:].softmax(-1).amax(-1).tolist(), abs=1e-5)
+
+
+def test_attention_is_drawn_from_a_word_of_the_prompt(model, photo):
+    drawn = partial(viz.attention_on_image, model, "Is there a cat?", image=photo, head=(1, 2))
+    position = model.get_token_position(" cat", "Is there a cat?", image=photo)
+    assert drawn(at="cat") == drawn(at=position) != drawn()
+    with pytest.raises(InputError, match="not in the prompt"):
+        drawn(at="dog")

@@ -19,7 +19,7 @@ def write_sheet(path: Path, items: Sequence[Item], replies: Replies) -> None:
     """A CSV file with a row per question and a column per method."""
     rows = [item.row(item.image.name) | {name: each[item.id] for name, each in replies.items()} for item in items]
     text = io.StringIO()
-    lines = [rows[0].keys(), *(row.values() for row in rows)]
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
     csv.writer(text, quoting=csv.QUOTE_ALL).writerows([_inert(str(cell)) for cell in line] for line in lines)
     write_bytes(path, text.getvalue().encode("utf-8-sig", "replace"))  # without the mark, Excel guesses the encoding
 

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from plotly.subplots import make_subplots
 from torch import Tensor
 
+from ictlens.errors import InputError
 from ictlens.heads import Head
 from ictlens.images import ImageLike, data_uri, open_image, shrunk
 from ictlens.viz.look import colour_axis, finish, photo
