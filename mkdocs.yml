@@ -9,7 +9,7 @@ nav:
   - Measured: [results.md, performance.md]
   - Build: [architecture.md, adding-a-family.md, contributing.md]
   - api.md
-markdown_extensions: [pycon]
+exclude_docs: "*.py\n__pycache__/"
 validation:
   omitted_files: warn
   anchors: warn
@@ -19,6 +19,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/fence_doctests.py]
             heading_level: 3
             members_order: source
             show_root_heading: true
