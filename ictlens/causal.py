@@ -11,7 +11,7 @@ from transformer_lens.hook_points import HookPoint
 from ictlens.analysis.effects import HeadEffects
 from ictlens.errors import InputError
 from ictlens.heads import hook_name
-from ictlens.images import Box, ImageLike
+from ictlens.images import ImageLike, as_boxes
 from ictlens.interventions import FwdHooks, Shift
 from ictlens.models.prefix import Prefix, Suffix
 from ictlens.models.tree import Branch
@@ -60,7 +60,7 @@ def causal_effects(
             raise InputError("shift= takes a last-token shift of hook_z, and no boxes")
         shift.check(model.id)
     path, effects = model.shared_prefix(), []
-    where = None if boxes is None else [Box(*map(float, box)) for box in boxes]
+    where = as_boxes(boxes)
     for index, (text, source) in enumerate(zip(texts, images, strict=True)):
         if not index or source is not images[index - 1]:
             scene = Scene(path, source, seed=seed)

@@ -36,6 +36,11 @@ class Box(NamedTuple):
     y1: float
 
 
+def as_boxes(boxes: Iterable[Iterable[float]] | None) -> list[Box] | None:
+    """Boxes as users give them, each x0, y0, x1, y1. None, which stands for the whole image, stays None."""
+    return None if boxes is None else [Box(*map(float, box)) for box in boxes]
+
+
 def open_image(source: ImageLike) -> Image.Image:
     """The image as people see it: turned by its EXIF tag, transparency over white, 8-bit RGB."""
     if isinstance(source, str | os.PathLike):

@@ -38,8 +38,7 @@ class OPERA:
     def __call__(
         self, scene: Scene, prompts: Sequence[str], shifts: Sequence[Intervention | None], task: Task
     ) -> Replies:
-        path, answers = scene.path, {}
-        is_image = scene.inputs["input_ids"][0] == path.prompter.image_token
+        path, is_image, answers = scene.path, scene.is_image, {}
         span = slice(int(is_image.nonzero()[0]), len(is_image))
         for tree, group in scene.clean.passes([path.suffix(text) for text in prompts], shifts):
             prompted, size = tree.grow(list(group.values())), tree.size

@@ -63,19 +63,22 @@ class Stepwise:
 
         suffixes = [scene.path.suffix(text) for text in prompts]
         describing = {
-            which: (shift.scores(scene.clean.read(suffixes))[:, DESCRIPTION] > 0).tolist()
+            (which, index)
             for which, shift in enumerate(shifts)
             if isinstance(shift, Plus) and not task.yes_no
+            for index, scores in enumerate(shift.scores(scene.clean.read(suffixes)))
+            if scores[DESCRIPTION] > 0
         }
         for tree, group in scene.clean.passes(suffixes, shifts, beside=noised):
-            replies = {}
+            replies: dict[tuple[int, int], Reply] = {}
             for (which, index), branch in group.items():
                 branches = [branch._replace(parent=root) for root in tree.roots]
                 start = (branches, scene.path.vocabulary, task, generator(prompts[index]))
-                replies[which, index] = Reply(*start)
-                if isinstance(plus := branch.shift, Plus) and which in describing and describing[which][index]:
+                if isinstance(plus := branch.shift, Plus) and (which, index) in describing:
                     given = classes_in(prompts[index])
                     replies[which, index] = CheckedReply(*start, plus=plus, root=tree.roots[0], given=given)
+                else:
+                    replies[which, index] = Reply(*start)
             self._step(scene.path, tree, list(replies.values()))
             yield tree, replies
 

@@ -174,10 +174,12 @@ class Prefix:
     ) -> tuple[Float[Tensor, "suffix layer ..."], Float[Tensor, "suffix d_model"]]:
         """The same, and what the vocabulary projection would get."""
         names = [hook_name(site, layer) for layer in range(len(self.path.machine.parts.decoder.layers))]
-        grown = [tree.grow(list(group.values()), keep=names) for tree, group in self.passes(suffixes, [None])]
-        return torch.cat([torch.stack(each.kept, dim=1).cpu() for each in grown]), torch.cat(
-            [each.hidden for each in grown]
-        )
+        kept, hidden = [], []
+        for tree, group in self.passes(suffixes, [None]):
+            growth = tree.grow(list(group.values()), keep=names)
+            kept.append(torch.stack(growth.kept, dim=1).cpu())
+            hidden.append(growth.hidden)
+        return torch.cat(kept), torch.cat(hidden)
 
     def margins(
         self, suffixes: Sequence[Suffix], shifts: Sequence[Intervention | None]

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from ictlens.errors import InputError
-from ictlens.images import Box, ImageLike, open_image, pixel_digest
+from ictlens.images import Box, ImageLike, as_boxes, open_image, pixel_digest
 from ictlens.models.geometry import Geometry
 from ictlens.models.inputs import Inputs, Prompter
 from ictlens.recipe import NOISE_STEPS, check_noise_step
@@ -73,4 +73,4 @@ def noised_inputs(
     """
     photo = open_image(image)
     noiser = Noiser(model.prompter, photo, model.prompter(prompt, photo), seed=seed)
-    return noiser(None if boxes is None else [Box(*map(float, box)) for box in boxes], step)
+    return noiser(as_boxes(boxes), step)

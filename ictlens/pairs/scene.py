@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from functools import cached_property
 
+from jaxtyping import Bool
 from PIL import ImageFilter
+from torch import Tensor
 
 from ictlens.images import Box, ImageLike, open_image, painted
 from ictlens.models.prefix import Prefix, PrefixPath
@@ -21,6 +23,11 @@ class Scene:
         self.image = open_image(image)
         self.inputs = path.prepare(self.image)
         self._noised: dict[int, Prefix] = {}
+
+    @property
+    def is_image(self) -> Bool[Tensor, "pos"]:
+        """Which of the prefix's tokens are the image's."""
+        return self.inputs["input_ids"][0] == self.path.prompter.image_token
 
     @cached_property
     def clean(self) -> Prefix:

@@ -1,7 +1,7 @@
 """A number for every head, with the scale to show it on. The heatmap and the explorer both draw these."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from jaxtyping import Float
@@ -58,8 +58,7 @@ def fit_grid(ict: ICT, show: str) -> Grid:
     """One of the `SHOWN` measures of a fit."""
     levels = {"Image level": ict.image, "Object level": ict.object}
     if show == "accuracy":
-        grid = accuracy_grid({**levels})
-        return Grid(**{**vars(grid), "title": "Heads that tell a clean image from a corrupted one"})
+        return replace(accuracy_grid({**levels}), title="Heads that tell a clean image from a corrupted one")
     if show == "shift":
         sizes = {name: each.shift.norm(dim=-1) / each.norm.clamp_min(1e-12) for name, each in levels.items()}
         high = max(float(each.max()) for each in sizes.values()) or 1.0
