@@ -1,7 +1,6 @@
 """One prompt about one photo, answered with and without steering."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from ictlens.benchmarks.base import Task
 from ictlens.decoding.stepwise import Stepwise
@@ -12,9 +11,7 @@ from ictlens.interventions import Intervention
 from ictlens.pairs.scene import Scene
 from ictlens.plus.objects import NamedObject, Said, claims, probability, question_about
 from ictlens.plus.readout import Plus
-
-if TYPE_CHECKING:
-    from ictlens.models.hooked import HookedLVLM
+lazy from ictlens.models.hooked import HookedLVLM
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,7 +28,7 @@ class Answers:
 
 
 def ask(
-    model: "HookedLVLM",
+    model: HookedLVLM,
     prompt: str,
     *,
     image: ImageLike,

@@ -1,7 +1,6 @@
 """The causal effect of each head on the yes/no margin."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float
@@ -16,15 +15,13 @@ from ictlens.interventions import FwdHooks, Shift
 from ictlens.models.prefix import Prefix, Suffix
 from ictlens.models.tree import Branch
 from ictlens.pairs.scene import Scene
-
-if TYPE_CHECKING:
-    from ictlens.models.hooked import HookedLVLM
+lazy from ictlens.models.hooked import HookedLVLM
 
 _HEADS_PER_PASS = 128
 
 
 def causal_effects(
-    model: "HookedLVLM",
+    model: HookedLVLM,
     prompts: str | Sequence[str],
     *,
     image: ImageLike,

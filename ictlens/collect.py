@@ -28,7 +28,7 @@ WHAT_IS_IT = "What is it in the image?"
 
 _SLICE = 32
 _CLEAN, _WHOLE = "clean", "whole"
-_Reading = tuple[str | tuple[Box, ...], Suffix]
+type _Reading = tuple[str | tuple[Box, ...], Suffix]
 """A way to show the photo (clean, all corrupted, or these boxes corrupted), and the text to read at."""
 
 

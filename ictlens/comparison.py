@@ -19,7 +19,7 @@ from ictlens.tables import STYLE, Table
 
 _DRAWS = 20
 
-Directions = Float[Tensor, "level layer head d_head"]
+type Directions = Float[Tensor, "level layer head d_head"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Measure:
     null_high: float
 
     @classmethod
-    def of(cls, value: Tensor, nulls: Sequence[Tensor]) -> "Measure":
+    def of(cls, value: Tensor, nulls: Sequence[Tensor]) -> Measure:
         return cls(float(value), float(min(map(float, nulls))), float(max(map(float, nulls))))
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+lazy from huggingface_hub import errors
+
 
 class InputError(ValueError):
     """A file, argument or model that ictlens cannot use. The message names the cause."""
@@ -26,8 +28,6 @@ def loading(name: str) -> Iterator[None]:
 
 def _hub_trouble(error: BaseException | None) -> str | None:
     """What the hub's client ran into. transformers reports several of these as a failed connection."""
-    from huggingface_hub import errors
-
     chain = []
     while error:
         chain.append(error)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+lazy from sklearn.linear_model import LogisticRegression
 
 from ictlens.analysis.probes import train_probes
 from ictlens.analysis.shifts import mean_shift
@@ -125,8 +126,6 @@ def fit_level(pairs: Pairs, *, recipe: Recipe, seed: int, estimator: Any) -> Lev
     if len(set(pairs.images)) < _FEWEST_PHOTOS:
         raise InputError("fewer than two photos have a box that the model sees; give more photos, or pad=True")
     if estimator is None and recipe.probe == "logistic":
-        from sklearn.linear_model import LogisticRegression
-
         estimator = LogisticRegression(max_iter=1000)
     groups = [image.digest for image in pairs.images]
     scores = train_probes(pairs.trusted, pairs.untrusted, groups=groups, seed=seed, estimator=estimator, floor=True)

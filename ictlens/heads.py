@@ -27,7 +27,7 @@ class Head(NamedTuple):
         return f"L{self.layer}H{self.head}"
 
     @classmethod
-    def within(cls, head: "tuple[int, int] | str", grid: Sequence[int]) -> "Head":
+    def within(cls, head: tuple[int, int] | str, grid: Sequence[int]) -> Head:
         """`head`, as (layer, head) or by its name, if a model of `grid` = (layers, heads) has it.
 
         >>> Head.within("l2h0", (3, 4))
@@ -35,12 +35,16 @@ class Head(NamedTuple):
         """
         named = re.fullmatch(r"L(\d+)H(\d+)", head, re.IGNORECASE) if isinstance(head, str) else None
         pair: Any = tuple(map(int, named.groups())) if named else head
-        if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(contains, map(range, grid), pair))):
+        if not (
+            isinstance(pair, tuple | list)
+            and len(pair) == 2
+            and all(map(contains, map(range, grid), pair, strict=False))
+        ):
             raise InputError(f"there is no head {head!r}; give (layer, head) up to ({grid[0] - 1}, {grid[1] - 1})")
         return cls(*map(int, pair))
 
 
-Site = Literal["z", "attn_out"]
+type Site = Literal["z", "attn_out"]
 """Where a shift is read and added: per head before the output projection, or in slices after it."""
 
 
@@ -61,14 +65,14 @@ class ModelId:
     def __repr__(self) -> str:
         return f"{self.name} ({' x '.join(map(str, self.shape))})"
 
-    def matches(self, other: "ModelId") -> bool:
+    def matches(self, other: ModelId) -> bool:
         """Whether both are the same weights, up to the rounding of a dtype."""
         if self.shape != other.shape or len(self.fingerprint) != len(other.fingerprint):
             return False
         distance = math.dist(self.fingerprint, other.fingerprint)
         return distance <= _SAME_WEIGHTS * math.hypot(*self.fingerprint)
 
-    def require(self, other: "ModelId") -> None:
+    def require(self, other: ModelId) -> None:
         """Refuse to use steering from this model on `other`, unless they match."""
         if self.matches(other):
             return

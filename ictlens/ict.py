@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from ictlens import steering_file
 from ictlens.benchmarks.yesno import check_prompt
@@ -19,12 +19,14 @@ from ictlens.processes import from_main
 from ictlens.recipe import RECIPES, Recipe
 from ictlens.shipped import or_shipped
 from ictlens.steering import LEVELS, Level, Origin, Setting, Tuning
+lazy from ictlens.collect import collect
+lazy from ictlens.fitting import fit_level, split
+lazy from ictlens.models.hooked import HookedLVLM
+lazy from ictlens.pairs.boxes import Detector
+lazy from ictlens.plus.fitting import fit_plus, yes_direction
+lazy from ictlens.tuning import tune
 
-if TYPE_CHECKING:
-    from ictlens.models.hooked import HookedLVLM
-    from ictlens.pairs.boxes import Detector
-
-Grid = Literal["scaled", "paper"] | Iterable[tuple[float, int]]
+type Grid = Literal["scaled", "paper"] | Iterable[tuple[float, int]]
 
 _STRENGTHS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
 _PAPER_GRID = [(alpha, top_k) for alpha in (8, 16, 24, 32) for top_k in (32, 64, 128, 256)]
@@ -49,10 +51,10 @@ class ICT:
     @classmethod
     def fit(
         cls,
-        model: "HookedLVLM",
+        model: HookedLVLM,
         photos: Any,
         *,
-        detector: "str | Detector | None" = None,
+        detector: str | Detector | None = None,
         recipe: str | Recipe = "paper",
         grid: Grid = "scaled",
         positions: Positions = "last",
@@ -62,7 +64,7 @@ class ICT:
         seed: int = 0,
         checkpoint: str | os.PathLike[str] | None = None,
         progress: bool = True,
-    ) -> "ICT":
+    ) -> ICT:
         """Find the heads and their shifts on most photos, then tune alpha = beta and K on the rest.
 
         The same run fits `ict-plus`, on the same photos.
@@ -83,12 +85,6 @@ class ICT:
             checkpoint: A folder that keeps each photo's work, so that an interrupted fit resumes.
             progress: Show progress bars.
         """
-        # Imported here so that loading a saved fit does not wait for transformers.
-        from ictlens.collect import collect
-        from ictlens.fitting import fit_level, split
-        from ictlens.plus.fitting import fit_plus, yes_direction
-        from ictlens.tuning import tune
-
         if isinstance(recipe, str) and recipe not in RECIPES:
             raise InputError(f"unknown recipe {recipe!r}; choose from {', '.join(RECIPES)}")
         recipe = RECIPES[recipe] if isinstance(recipe, str) else recipe
@@ -162,7 +158,7 @@ class ICT:
         top_k: int | None = None,
         *,
         positions: Positions | None = None,
-    ) -> "ICT":
+    ) -> ICT:
         """The same fit at another setting. What is left out stays, except that beta follows a given alpha."""
         now, beta = self.setting, alpha if beta is None else beta
         setting = Setting(
@@ -211,7 +207,7 @@ class ICT:
         steering_file.write(Path(path), vars(self))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "ICT":
+    def load(cls, path: str | os.PathLike[str]) -> ICT:
         """Read what `save` wrote, or a fit that ships with ictlens: `smolvlm-256m` or `smolvlm-500m`.
 
         It needs no model.

@@ -16,6 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
+lazy from pillow_heif import register_heif_opener
 
 from ictlens.errors import InputError, first_line
 
@@ -23,7 +24,7 @@ MAX_PIXELS = 150_000_000
 
 _QUIET = threading.Lock()  # the warning filters belong to all threads
 
-ImageLike = Any
+type ImageLike = Any
 """A PIL image, a path, or an array or tensor: [height, width], channels last, or channels first."""
 
 
@@ -92,8 +93,6 @@ def painted(image: Image.Image, boxes: Iterable[Box], colour: str) -> Image.Imag
 @cache
 def _register_heif() -> None:
     """Phones save their photos as HEIC."""
-    from pillow_heif import register_heif_opener
-
     register_heif_opener()
 
 
@@ -161,7 +160,7 @@ class Frame:
     orientation: int
 
     @classmethod
-    def of(cls, path: Path) -> "Frame":
+    def of(cls, path: Path) -> Frame:
         """Read from the file's header alone."""
         with _opened(path, path) as image:
             orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
@@ -185,7 +184,7 @@ class ImageId:
     digest: str
 
     @classmethod
-    def of(cls, path: Path) -> "ImageId":
+    def of(cls, path: Path) -> ImageId:
         """Decodes the whole file too, so that a corrupt one is found here and not hours later."""
         open_image(path)
         with path.open("rb") as file:

@@ -14,14 +14,14 @@ from torch import Tensor
 from ictlens.errors import InputError
 from ictlens.heads import Head, ModelId, Site, hook_name
 
-Positions = Literal["last", "all"]
+type Positions = Literal["last", "all"]
 """`last`: the last prompt token and every generated one. `all`: every position, the image's too."""
 
-FwdHooks = list[tuple[str | Callable[[str], bool], Callable[..., Any]]]
+type FwdHooks = list[tuple[str | Callable[[str], bool], Callable[..., Any]]]
 
 
 def check_positions(positions: str) -> None:
-    if positions not in get_args(Positions):
+    if positions not in get_args(Positions.__value__):
         raise InputError(f"positions={positions!r}; choose 'last' or 'all'")
 
 
@@ -67,30 +67,30 @@ class Shift:
         values = (self.vectors.detach().float().cpu() + 0.0).numpy().tobytes()  # adding 0 turns -0 into 0
         return hashlib.sha256(values + f"{self.positions} {self.site}".encode()).hexdigest()[:16]
 
-    def keep(self, heads: Iterable[tuple[int, int]]) -> "Shift":
+    def keep(self, heads: Iterable[tuple[int, int]]) -> Shift:
         """The same shift on these heads, and none elsewhere."""
         kept = torch.zeros_like(self.vectors)
         for layer, head in heads:
             kept[layer, head] = self.vectors[layer, head]
         return replace(self, vectors=kept)
 
-    def randomised(self, *, seed: int = 0) -> "Shift":
+    def randomised(self, *, seed: int = 0) -> Shift:
         """A control: the same heads and norms, in random directions."""
         noise = torch.randn(self.vectors.shape, generator=torch.Generator().manual_seed(seed))
         directions = torch.nn.functional.normalize(noise, dim=-1).to(self.vectors)
         return replace(self, vectors=directions * self.vectors.norm(dim=-1, keepdim=True))
 
-    def __mul__(self, factor: float) -> "Shift":
+    def __mul__(self, factor: float) -> Shift:
         if not math.isfinite(factor):
             raise InputError(f"a shift's strength must be a finite number, not {factor}")
         return replace(self, vectors=self.vectors * factor)
 
     __rmul__ = __mul__
 
-    def __neg__(self) -> "Shift":
+    def __neg__(self) -> Shift:
         return self * -1
 
-    def __add__(self, other: "Shift") -> "Shift":
+    def __add__(self, other: Shift) -> Shift:
         if (self.vectors.shape, self.positions, self.site) != (
             other.vectors.shape,
             other.positions,
@@ -102,7 +102,7 @@ class Shift:
         vectors = self.vectors + other.vectors
         return replace(self, vectors=vectors, model=self.model or other.model, seen=self.seen | other.seen)
 
-    def __sub__(self, other: "Shift") -> "Shift":
+    def __sub__(self, other: Shift) -> Shift:
         return self + -other
 
     def check(self, model: ModelId) -> None:
@@ -141,7 +141,7 @@ class Adaptive(Protocol):
     def hooks_at(self, where: Bool[Tensor, "batch pos"]) -> FwdHooks: ...
 
 
-Intervention = Shift | Adaptive
+type Intervention = Shift | Adaptive
 
 
 def while_replying(intervention: Intervention | None) -> Shift | None:

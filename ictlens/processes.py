@@ -5,12 +5,11 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
+
+lazy import torch.distributed as dist
 
 from ictlens.progress import bar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _TURN = 4  # items per process between two exchanges, which evens out photos that take longer than others
 
@@ -27,26 +26,22 @@ def _count() -> int:
 @cache
 def _group() -> Any:
     """Only small Python objects travel, so the CPU's backend serves on GPUs too."""
-    import torch.distributed as dist
-
     if not dist.is_initialized():
         dist.init_process_group("gloo")
         atexit.register(dist.destroy_process_group)
     return dist.new_group(backend="gloo", timeout=timedelta(days=1))
 
 
-def from_main(compute: Callable[[], T]) -> T:
+def from_main[T](compute: Callable[[], T]) -> T:
     """What `compute` gives in the main process, which alone runs it."""
     if _count() == 1:
         return compute()
-    import torch.distributed as dist
-
     group, box = _group(), [compute() if is_main() else None]
     dist.broadcast_object_list(box, 0, group)
     return box[0]  # type: ignore[return-value]
 
 
-def shared_out(
+def shared_out[T, R](
     work: Callable[[T], R], items: Sequence[T], what: str, *, progress: bool, photos: Callable[[T], int] = lambda _: 1
 ) -> Iterator[R]:
     """`work(item)` for every item, in order and in every process. Each process does its own share."""
@@ -59,9 +54,7 @@ def shared_out(
             done.update(sum(map(photos, some)))
 
 
-def _exchanged(work: Callable[[T], R], items: Sequence[T], count: int) -> list[R]:
-    import torch.distributed as dist
-
+def _exchanged[T, R](work: Callable[[T], R], items: Sequence[T], count: int) -> list[R]:
     group, shares = _group(), list[Any]([None] * count)
     dist.all_gather_object(shares, [work(item) for item in items[dist.get_rank() :: count]], group)
     return [shares[index % count][index // count] for index in range(len(items))]

@@ -2,11 +2,8 @@
 
 import sys
 from collections.abc import Collection, Iterator
-from typing import TypeVar
 
 from tqdm import tqdm
-
-T = TypeVar("T")
 
 
 def bar(photos: int, what: str, *, show: bool) -> tqdm:
@@ -15,7 +12,7 @@ def bar(photos: int, what: str, *, show: bool) -> tqdm:
     return tqdm(total=photos, desc=what, unit="photo", disable=not show or not photos, mininterval=0.1 if live else 30)
 
 
-def track(items: Collection[T], what: str, *, show: bool) -> Iterator[T]:
+def track[T](items: Collection[T], what: str, *, show: bool) -> Iterator[T]:
     """`items`, one per photo, behind a bar."""
     with bar(len(items), what, show=show) as done:
         for item in items:

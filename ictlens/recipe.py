@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from ictlens.errors import InputError
 from ictlens.heads import Site
 
-Corruption = Literal["noise", "blur"]
+type Corruption = Literal["noise", "blur"]
 
 NOISE_STEPS = 1000
 
@@ -35,7 +35,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            choices, value = get_args(option.type), getattr(self, option.name)
+            choices, value = get_args(getattr(option.type, "__value__", option.type)), getattr(self, option.name)
             if choices and value not in choices:
                 raise InputError(f"{option.name}={value!r}; choose from {', '.join(choices)}")
         check_noise_step(self.noise_step)

@@ -29,7 +29,7 @@ class Record:
     source: str
 
     @classmethod
-    def of(cls, value: Any, source: str) -> "Record":
+    def of(cls, value: Any, source: str) -> Record:
         if not isinstance(value, dict):
             raise InputError(f"{source}: expected a JSON object, found {json.dumps(value)[:40]}")
         return cls({_key(key): item for key, item in value.items()}, source)

@@ -16,7 +16,7 @@ from ictlens.results import Results, cell
 from ictlens.tables import Table
 from ictlens.viz.grids import SHOWN
 
-_Path = str | os.PathLike[str]
+type _Path = str | os.PathLike[str]
 
 _EXAMPLES = 8
 _MOST_METHODS = 12  # more than these are a sweep, whose rows the curves show

@@ -5,17 +5,16 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+lazy import pandas as pd
 
 from ictlens.errors import InputError
 from ictlens.records import read_json
 from ictlens.shipped import or_shipped
 from ictlens.tables import STYLE, Table
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-Row = Mapping[str, Any]
+type Row = Mapping[str, Any]
 
 COLUMNS = {
     "score": "score",
@@ -47,7 +46,7 @@ class Results:
     """Each reply, by (benchmark, method) and then by question id; of the first seed, if sampled."""
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str]) -> "Results":
+    def load(cls, folder: str | os.PathLike[str]) -> Results:
         """The rows in a folder's results.json; or, by a shipped fit's name, those that docs/results.md reports."""
         file = or_shipped(folder, "results.json", inside=True)
         rows = read_json(file)
@@ -57,7 +56,7 @@ class Results:
             raise InputError(f"{file}: not results of ictlens, which are rows with {', '.join(sorted(_NEEDED))}")
         return cls(rows)
 
-    def only(self, *, benchmarks: Collection[str] | None = None, methods: Collection[str] | None = None) -> "Results":
+    def only(self, *, benchmarks: Collection[str] | None = None, methods: Collection[str] | None = None) -> Results:
         """The rows of these benchmarks and methods."""
         given = {"benchmark": benchmarks, "method": methods}
         wanted = {key: [names] if isinstance(names, str) else names for key, names in given.items()}
@@ -74,10 +73,8 @@ class Results:
             raise InputError(f"{len(found)} rows match {method!r}; (method, benchmark) is one of {known}")
         return found[0]
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> pd.DataFrame:
         """The rows as a pandas table, with every column."""
-        import pandas as pd
-
         return pd.DataFrame(self.rows)
 
     def tables(self) -> list[Table]:

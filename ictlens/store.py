@@ -8,14 +8,13 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import platformdirs
+lazy from filelock import FileLock, Timeout
 
 from ictlens.errors import InputError
 from ictlens.processes import from_main, is_main
-
-T = TypeVar("T")
 
 
 def _beside(path: Path) -> Path:
@@ -68,8 +67,6 @@ def check_writable(path: Path) -> None:
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Be the only run that writes to a folder. The lock ends with the process, however that ends."""
-    from filelock import FileLock, Timeout  # it imports asyncio, which `score` should not wait for
-
     if not is_main():  # which holds it for all the run's processes
         yield
         return
@@ -111,7 +108,7 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("ICTLENS_CACHE") or platformdirs.user_cache_dir("ictlens")) / name
 
 
-def remember(
+def remember[T](
     folder: Path | None,
     key: Any,
     compute: Callable[[], T],

@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -20,9 +20,7 @@ from ictlens.pairs.scene import Scene
 from ictlens.progress import track
 from ictlens.samples import identify
 from ictlens.steering import Level, Tuning
-
-if TYPE_CHECKING:
-    from ictlens.models.hooked import HookedLVLM
+lazy from ictlens.models.hooked import HookedLVLM
 
 _TEXTS_PER_PHOTO = 8
 _ROWS_FOR_PAIRING = 256  # CKA's memory grows with the square of this
@@ -39,9 +37,7 @@ class HeadOutputs:
     images: tuple[ImageId, ...]
 
 
-def head_outputs(
-    model: "HookedLVLM", photos: Any, *, steering: ICT | None = None, progress: bool = True
-) -> HeadOutputs:
+def head_outputs(model: HookedLVLM, photos: Any, *, steering: ICT | None = None, progress: bool = True) -> HeadOutputs:
     """Read every head at a few object names per photo. The photos need no labels, and get no noise.
 
     For the source model, pass its `steering`, so that images are prepared as they were in the fit.

@@ -96,7 +96,7 @@ def test_a_planted_head_is_read_as_scikit_learn_reads_it():
     z[150:, 0, 0] += 100 * label[150:, None]  # rows of weight 0 must not count
     assert best_heads(z, label, weight, 1) == [(2, 1)]
     weights, bias = sparse_logistic(z, [(2, 1)], label, weight, 1e-6)
-    reference = LogisticRegression(C=1e6, tol=1e-8, max_iter=5000).fit(z[:150, 2, 1].double(), label[:150])
+    reference = LogisticRegression(alpha=1e-6, tol=1e-8, max_iter=5000).fit(z[:150, 2, 1].double(), label[:150])
     expected = torch.tensor(reference.decision_function(z[:, 2, 1])).float()
     torch.testing.assert_close(z.flatten(1) @ weights.flatten() + bias, expected, atol=0.02, rtol=0)
 

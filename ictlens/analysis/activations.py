@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ictlens.errors import InputError
 
-Activations = Any
+type Activations = Any
 """An `ActivationCache` with every layer's `hook_z` (read at each row's last token), a
 [row, layer, head, d_head] tensor or array, or a list of these, whose rows are joined."""
 

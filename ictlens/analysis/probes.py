@@ -9,6 +9,7 @@ import torch
 from einops import rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
+lazy from sklearn.base import clone
 
 from ictlens.analysis.activations import Activations, contrast
 from ictlens.analysis.ranking import ranked
@@ -123,8 +124,6 @@ def _held_out_scores(
     if estimator is None:
         weights = fit_svms(torch.nn.functional.pad(seen, (0, 1), value=1.0), y[train] * 2.0 - 1)
         return (weights[:, None, :-1] @ unseen.mT)[:, 0] + weights[:, -1:]
-
-    from sklearn.base import clone
 
     scores = []
     for fitted, scored in zip(seen.cpu().numpy(), unseen.cpu().numpy(), strict=True):

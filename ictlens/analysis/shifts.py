@@ -8,7 +8,7 @@ from ictlens.analysis.activations import Activations, contrast
 from ictlens.errors import InputError
 from ictlens.interventions import Shift
 
-Scale = Literal["raw", "spread"]
+type Scale = Literal["raw", "spread"]
 
 
 def mean_shift(trusted: Activations, untrusted: Activations, *, scale: Scale = "raw") -> Shift:

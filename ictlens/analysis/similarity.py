@@ -6,10 +6,13 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+lazy from scipy.optimize import linear_sum_assignment
+lazy from sklearn.decomposition import PCA
+lazy from sklearn.manifold import TSNE
 
 from ictlens.errors import InputError
 
-Projection = Literal["tsne", "pca"]
+type Projection = Literal["tsne", "pca"]
 
 FEWEST_ROWS = 4
 """What CKA without its bias, and t-SNE, need."""
@@ -40,8 +43,6 @@ def _unit_grams(features: Float[Tensor, "set row feature"]) -> Float[Tensor, "se
 
 def best_pairing(similarity: Float[Tensor, "m n"]) -> tuple[Int[Tensor, "pair"], Int[Tensor, "pair"]]:
     """Rows and columns, each used at most once, whose similarities have the largest sum."""
-    from scipy.optimize import linear_sum_assignment
-
     rows, columns = linear_sum_assignment(similarity.numpy(), maximize=True)
     return torch.from_numpy(rows), torch.from_numpy(columns)
 
@@ -62,9 +63,6 @@ def ridge(x: Float[Tensor, "row a"], y: Float[Tensor, "row b"], penalty: float) 
 
 def project(vectors: Float[Tensor, "row d"], method: Projection, *, seed: int = 0) -> Float[np.ndarray, "row 2"]:
     """The vectors as points in a plane. The same seed gives the same points."""
-    from sklearn.decomposition import PCA
-    from sklearn.manifold import TSNE
-
     if method not in ("tsne", "pca"):
         raise InputError(f"unknown method {method!r}; choose 'tsne' or 'pca'")
     if len(vectors) < FEWEST_ROWS or vectors.shape[1] < 2 or (vectors == vectors[0]).all():

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
+lazy from sklearn.linear_model import LogisticRegression
 
 from ictlens.analysis.ranking import ranked
 from ictlens.analysis.similarity import ridge
 from ictlens.heads import Head
 
-Probe = tuple[Float[Tensor, "layer head d_head"], float]
+type Probe = tuple[Float[Tensor, "layer head d_head"], float]
 """Weights, which are zero on the heads that are not read, and a bias."""
 
 _SHRINKAGE = 0.1
@@ -40,12 +41,10 @@ def sparse_logistic(
     weight: Float[Tensor, "row"],
     penalty: float,
 ) -> Probe:
-    """The log-odds of the label. `penalty` is 1 / C, for weights that average 1."""
-    from sklearn.linear_model import LogisticRegression
-
+    """The log-odds of the label. `penalty` is scikit-learn's `alpha`, for weights that average 1."""
     used = weight > 0
     x = _Features(z, heads, used)
-    fitted = LogisticRegression(C=1 / penalty, max_iter=1000)
+    fitted = LogisticRegression(alpha=penalty, max_iter=1000)
     fitted.fit(x.values.double().numpy(), label[used].numpy(), (weight[used] / weight[used].mean()).numpy())
     return x.probe(torch.from_numpy(fitted.coef_[0]).float(), float(fitted.intercept_[0]))
 

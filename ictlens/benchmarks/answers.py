@@ -14,7 +14,7 @@ from ictlens.errors import InputError
 from ictlens.image_files import require_folder
 from ictlens.records import Record, read_records
 
-_Path = str | os.PathLike[str]
+type _Path = str | os.PathLike[str]
 
 
 def score_files(questions: _Path, answers: _Path, *, labels: _Path | None = None) -> list[dict[str, Any]]:

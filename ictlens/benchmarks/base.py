@@ -13,8 +13,8 @@ from ictlens.errors import InputError
 _RESAMPLES = 2000
 _RESAMPLES_AT_ONCE = 100
 
-Weights = Float[np.ndarray, "draw item"]
-Metrics = dict[str, Float[np.ndarray, "draw"]]
+type Weights = Float[np.ndarray, "draw item"]
+type Metrics = dict[str, Float[np.ndarray, "draw"]]
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from ictlens.records import Record, read_json
 
 DESCRIBE = "Please describe this image in detail."
 
-_Path = str | os.PathLike[str]
+type _Path = str | os.PathLike[str]
 
 
 class ChairScorer(Scorer):
@@ -28,7 +28,7 @@ class ChairScorer(Scorer):
 
     headline: ClassVar[tuple[str, ...]] = ("chair_s", "chair_i", "object_recall")
 
-    def __init__(self, items: Sequence["Caption"], answers: Sequence[Answer]) -> None:
+    def __init__(self, items: Sequence[Caption], answers: Sequence[Answer]) -> None:
         super().__init__(items, answers)
         counts = []
         for item, answer in zip(items, answers, strict=True):

@@ -45,7 +45,7 @@ class ChoiceScorer(Scorer):
 
     headline: ClassVar[tuple[str, ...]] = ("accuracy",)
 
-    def __init__(self, items: Sequence["Choice"], answers: Sequence[Answer]) -> None:
+    def __init__(self, items: Sequence[Choice], answers: Sequence[Answer]) -> None:
         super().__init__(items, answers)
         picked = [parse_choice(answer.text, item.options) for item, answer in zip(items, answers, strict=True)]
         self._right = np.array([letter == item.answer for item, letter in zip(items, picked, strict=True)])

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+lazy import datasets
+
 from ictlens.errors import loading
 from ictlens.records import Record
 from ictlens.store import cache_folder, write_bytes
@@ -20,8 +22,6 @@ def raw_rows(
     source: str | os.PathLike[str], *, column: str = "image", **options: Any
 ) -> Iterator[tuple[bytes, Record]]:
     """Each row of a data set with its image file's bytes. `options` go to `datasets.load_dataset`."""
-    import datasets
-
     with loading(os.fspath(source)):
         # A local clone is streamed: the library would cache it by its folder's name, whatever is in it.
         data = datasets.load_dataset(os.fspath(source), **{"streaming": Path(source).is_dir(), **options})

@@ -63,7 +63,7 @@ class Lexicon:
     classes: Mapping[str, str] = field(repr=False)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str] | None = None) -> "Lexicon":
+    def load(cls, path: str | os.PathLike[str] | None = None) -> Lexicon:
         """A line per class: its name, then its other words, with commas between. None gives ictlens's own."""
         lines = [
             [" ".join(word.lower().split()) for word in re.split(r"[,;\t]", line) if word.strip()]

@@ -10,8 +10,8 @@ from ictlens.benchmarks.yesno import Question
 from ictlens.errors import InputError
 from ictlens.samples import Photo
 
-Sampling = Literal["random", "popular", "adversarial", "balanced"]
-_Asked = tuple[Photo, str, bool]
+type Sampling = Literal["random", "popular", "adversarial", "balanced"]
+type _Asked = tuple[Photo, str, bool]
 
 
 def build_questions(
@@ -24,8 +24,8 @@ def build_questions(
     `balanced` asks about each object as often absent as present, so that its name gives nothing away.
     A present object for which no absent one is left is dropped, so exactly half the labels are yes.
     """
-    if sampling not in get_args(Sampling):
-        raise InputError(f"unknown sampling {sampling!r}; choose from {', '.join(get_args(Sampling))}")
+    if sampling not in get_args(Sampling.__value__):
+        raise InputError(f"unknown sampling {sampling!r}; choose from {', '.join(get_args(Sampling.__value__))}")
     if per_photo < 1:
         raise InputError(f"per_photo={per_photo}; choose 1 or more")
     shuffler = random.Random(seed)

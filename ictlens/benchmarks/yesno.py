@@ -55,7 +55,7 @@ class YesNoScorer(Scorer):
     headline: ClassVar[tuple[str, ...]] = ("accuracy", "f1", "auroc")
     parse = staticmethod(parse_answer)
 
-    def __init__(self, items: Sequence["Question"], answers: Sequence[Answer]) -> None:
+    def __init__(self, items: Sequence[Question], answers: Sequence[Answer]) -> None:
         super().__init__(items, answers)
         said = [self.parse(answer.text) for answer in answers]
         self._truth = np.array([item.label for item in items], dtype=bool)

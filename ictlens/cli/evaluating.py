@@ -1,10 +1,11 @@
 """`ictlens eval` and `ictlens sweep`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
+import ictlens
 from ictlens.cli.options import (
     Device,
     Dtype,
@@ -22,9 +23,10 @@ from ictlens.cli.options import (
     numbers,
 )
 from ictlens.errors import InputError
-
-if TYPE_CHECKING:
-    from ictlens.ict import ICT
+lazy from ictlens.benchmarks.any_file import load_questions
+lazy from ictlens.evaluation.methods import check_name
+lazy from ictlens.ict import ICT
+lazy from ictlens.page import Page
 
 Questions = Annotated[
     list[Path] | None, Option(help="Yes/no or multiple-choice questions (JSON Lines, JSON or CSV). May be repeated.")
@@ -33,9 +35,7 @@ Out = Annotated[Path, Option(help="The folder for answers and results.json. The 
 Prompt = Annotated[str | None, Option(help="yes-no, llava, vcd, ict-release or none. Default: the steering's.")]
 
 
-def _steering(path: Path, tiling: bool | None, pad: bool | None) -> "ICT":
-    from ictlens.ict import ICT
-
+def _steering(path: Path, tiling: bool | None, pad: bool | None) -> ICT:
     ict = ICT.load(path)
     for name, wanted in {"tiling": tiling, "pad": pad}.items():
         if wanted is not None and ict.origin.preprocessing.get(name, wanted) != wanted:
@@ -50,8 +50,6 @@ def _folder(images: Path | None) -> Path:
 
 
 def _from_files(questions: list[Path] | None, images: Path | None) -> list[Any]:
-    from ictlens.benchmarks.any_file import load_questions
-
     return [load_questions(path, _folder(images)) for path in questions or []]
 
 
@@ -93,8 +91,6 @@ def evaluate(
     seed: Seed = 0,
 ) -> None:
     """Score methods on benchmarks, with paired intervals."""
-    import ictlens
-
     items = _from_files(questions, images)
     items += [ictlens.load_pope(pope)] if pope else []
     items += [ictlens.load_mme(mme, categories=mme_categories)] if mme else []
@@ -105,8 +101,6 @@ def evaluate(
         raise InputError("give at least one of --questions, --open, --pope, --mme, --mmmu and --chair")
     if not steering and (alpha, beta, top_k) != (None, None, None):
         raise InputError("--alpha, --beta and --top-k need --steering")
-    from ictlens.evaluation.methods import check_name
-
     names = [name for given in method or [] for name in given.split(",")]
     for name in names:
         check_name(name, has_steering=steering is not None)
@@ -142,9 +136,6 @@ def sweep(
     device: Device = None,
 ) -> None:
     """Score every alpha x beta x K in about one pass, and draw the curves."""
-    import ictlens
-    from ictlens.page import Page
-
     items = _from_files(questions, images)
     options: dict[str, Any] = {
         "alphas": numbers(alpha, float, "--alpha"),

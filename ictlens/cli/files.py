@@ -8,6 +8,13 @@ from typer import Argument, Option
 
 from ictlens.cli.options import Limit, Seed, Words, check_out
 from ictlens.errors import InputError
+lazy from ictlens.benchmarks.answers import score_files
+lazy from ictlens.benchmarks.chair import score_captions
+lazy from ictlens.benchmarks.coco import read_coco
+lazy from ictlens.benchmarks.questions import build_questions
+lazy from ictlens.results import Results
+lazy from ictlens.samples import pick
+lazy from ictlens.store import json_lines, write_bytes
 
 
 def questions(
@@ -19,11 +26,6 @@ def questions(
     seed: Seed = 0,
 ) -> None:
     """Build POPE-style questions from COCO annotations."""
-    from ictlens.benchmarks.coco import read_coco
-    from ictlens.benchmarks.questions import build_questions
-    from ictlens.samples import pick
-    from ictlens.store import json_lines, write_bytes
-
     check_out(out, instances)
     annotated = [photo for photo, _ in read_coco(instances)]
     photos = [photo for photo in annotated if len(photo.objects) >= min_objects]
@@ -46,10 +48,6 @@ def score(
     as_json: Annotated[bool, Option("--json", help="Print a JSON row per split.")] = False,
 ) -> None:
     """Score a file of yes/no answers, or of captions."""
-    from ictlens.benchmarks.answers import score_files
-    from ictlens.benchmarks.chair import score_captions
-    from ictlens.results import Results
-
     if questions and not objects:
         rows = score_files(questions, answers, labels=labels)
     elif objects and not questions:

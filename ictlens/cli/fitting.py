@@ -7,6 +7,14 @@ from typer import Option
 
 from ictlens.cli.options import Device, Dtype, Limit, Model, Pad, Seed, Tiling, check_out, load_model
 from ictlens.errors import InputError
+lazy from ictlens.benchmarks.coco import load_coco
+lazy from ictlens.benchmarks.files import without_images_of
+lazy from ictlens.benchmarks.pope import load_pope, photos_of
+lazy from ictlens.ict import ICT
+lazy from ictlens.image_files import images_in
+lazy from ictlens.pairs.boxes import CocoBoxes
+lazy from ictlens.samples import Photo, pick
+lazy from ictlens.store import resumable
 
 
 def fit(
@@ -32,14 +40,6 @@ def fit(
     seed: Seed = 0,
 ) -> None:
     """Find the heads and their shifts, and tune the strength. The same command resumes an interrupted fit."""
-    from ictlens.benchmarks.coco import load_coco
-    from ictlens.benchmarks.files import without_images_of
-    from ictlens.benchmarks.pope import load_pope, photos_of
-    from ictlens.image_files import images_in
-    from ictlens.pairs.boxes import CocoBoxes
-    from ictlens.samples import Photo, pick
-    from ictlens.store import resumable
-
     if boxes and detector:
         raise InputError("give --boxes or --detector, not both")
     check_out(out, questions, boxes, *exclude or [])
@@ -51,8 +51,6 @@ def fit(
     finder = CocoBoxes(boxes) if boxes and questions else detector
 
     hooked = load_model(model, dtype, device, tiling, pad)
-    from ictlens.ict import ICT
-
     options: dict[str, Any] = {"recipe": recipe, "grid": grid, "positions": positions, "prompt": prompt}
     with resumable(out) as checkpoint:
         ict = ICT.fit(hooked, photos, detector=finder, holdout=holdout, seed=seed, checkpoint=checkpoint, **options)

@@ -1,11 +1,17 @@
 """Commands that look at fits: `ask`, `compare`, `report` and `transfer`."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+import ictlens
 from ictlens.cli.options import Device, Dtype, Limit, Model, Pad, Seed, Steering, Tiling, check_out, load_model
+lazy from ictlens.benchmarks.files import without_images_of
+lazy from ictlens.image_files import images_in
+lazy from ictlens.images import open_image
+lazy from ictlens.samples import pick
 
 _FITTED_ON = "Default: the model that the steering was fitted on."
 
@@ -21,9 +27,6 @@ def ask(
     device: Device = None,
 ) -> None:
     """Print the plain and the steered answer, with the confidence in a yes or no and in each object named."""
-    import ictlens
-    from ictlens.images import open_image
-
     photo, ict = open_image(image), ictlens.ICT.load(steering)
     hooked = load_model(model or ict.model.name, dtype, device, None, None)
     print(ictlens.ask(hooked, question, image=photo, steering=ict, method=method, max_new_tokens=max_new_tokens))
@@ -35,8 +38,6 @@ def compare(
     seed: Seed = 0,
 ) -> None:
     """Compare models' shift vectors, each measure beside its null. No model is loaded."""
-    import ictlens
-
     check_out(out, *steering)
     comparison = ictlens.compare(*steering, seed=seed)
     print(comparison, flush=True)
@@ -50,8 +51,6 @@ def report(
     out: Annotated[Path, Option(help="The HTML file to write.")] = Path("report.html"),
 ) -> None:
     """Write one HTML file of a fit and its results, which opens with no network and no Python."""
-    import ictlens
-
     check_out(out, steering, *(folder / "results.json" for folder in results or []))
     ictlens.write_report(out, steering, *results or [])
     print(f"Open {out} in a browser.")
@@ -72,13 +71,6 @@ def transfer(
     seed: Seed = 0,
 ) -> None:
     """Carry steering to a model of another shape, through a map learned on shared photos."""
-    import gc
-
-    import ictlens
-    from ictlens.benchmarks.files import without_images_of
-    from ictlens.image_files import images_in
-    from ictlens.samples import pick
-
     check_out(out, steering, *exclude or [])
     ict = ictlens.ICT.load(steering)
     photos = pick(without_images_of(exclude or [], map(ictlens.Photo, images_in(images))), limit, seed)

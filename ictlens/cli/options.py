@@ -2,17 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import Annotated
 
 from typer import Option
 
 from ictlens.errors import InputError
 from ictlens.store import check_writable
-
-if TYPE_CHECKING:
-    from ictlens.models.hooked import HookedLVLM
-
-T = TypeVar("T")
+lazy from ictlens.models.hooked import HookedLVLM
 
 Model = Annotated[str, Option(help="A hub id or a folder.")]
 Dtype = Annotated[str | None, Option(help="Default: the checkpoint's on a GPU, float32 on a CPU.")]
@@ -28,9 +24,7 @@ Transfer = Annotated[bool, Option("--transfer", help="Allow steering from anothe
 Words = Annotated[Path | None, Option(help="CHAIR's word list, in place of ictlens's own.")]
 
 
-def load_model(name: str, dtype: str | None, device: str | None, tiling: bool | None, pad: bool | None) -> "HookedLVLM":
-    from ictlens.models.hooked import HookedLVLM
-
+def load_model(name: str, dtype: str | None, device: str | None, tiling: bool | None, pad: bool | None) -> HookedLVLM:
     device, device_map = (None, "auto") if device == "auto" else (device, None)
     return HookedLVLM.from_pretrained(name, dtype=dtype, device=device, device_map=device_map, tiling=tiling, pad=pad)
 
@@ -42,7 +36,7 @@ def check_out(out: Path, *inputs: Path | None) -> None:
     check_writable(out)
 
 
-def numbers(values: list[str] | None, kind: Callable[[str], T], option: str) -> list[T]:
+def numbers[T](values: list[str] | None, kind: Callable[[str], T], option: str) -> list[T]:
     """The numbers of an option that may be repeated, or given as a list with commas."""
     try:
         return [kind(part) for value in values or [] for part in value.split(",")]

@@ -6,6 +6,12 @@ from typing import Annotated
 from typer import Option
 
 from ictlens.cli.options import Device, Dtype, Limit, Model, Pad, Seed, Tiling, load_model
+lazy from ictlens.data.fetch import PARTS, fetch
+lazy from ictlens.data.samples import write_samples
+lazy from ictlens.demo import CAVEAT, run_demo
+lazy from ictlens.reproduction.plan import Plan
+lazy from ictlens.reproduction.run import reproduce as run_experiments
+lazy from ictlens.store import check_writable
 
 
 def demo(
@@ -13,13 +19,9 @@ def demo(
     model: Model = "HuggingFaceTB/SmolVLM-256M-Instruct",
 ) -> None:
     """Run the whole job on a few built-in photos, and write an HTML page."""
-    from ictlens.store import check_writable
-
     check_writable(out / "index.html")
     print(f"Loading {model}, which is downloaded on first use.", flush=True)
     hooked = load_model(model, None, None, False, None)
-    from ictlens.demo import CAVEAT, run_demo
-
     ict, results = run_demo(hooked, out)
     print(f"{ict}\n\n{results}\n\n{CAVEAT}\nOpen {out / 'index.html'} in a browser.")
 
@@ -34,9 +36,6 @@ def data(
     ] = False,
 ) -> None:
     """Fetch POPE's questions and photos, and other COCO photos to fit on. The same command resumes."""
-    from ictlens.data.fetch import PARTS, fetch
-    from ictlens.data.samples import write_samples
-
     print("\n".join(write_samples(out) if samples else fetch(out, parts=only or PARTS, gqa=gqa, fit_photos=fit_photos)))
 
 
@@ -58,15 +57,11 @@ def reproduce(
     seed: Seed = 0,
 ) -> None:
     """Run the paper's experiments under its protocol and under ours, beside its figures."""
-    from ictlens.reproduction.plan import Plan
-
     plan = Plan(data, mme, detector or Plan.detector, transfer_from)
     if dry_run:
         print(plan.checklist(model))
         return
     plan.require()
     hooked = load_model(model, dtype, device, tiling, pad)
-    from ictlens.reproduction.run import reproduce
-
-    print("\n\n".join(map(str, reproduce(hooked, plan, out, limit=limit, seed=seed))))
+    print("\n\n".join(map(str, run_experiments(hooked, plan, out, limit=limit, seed=seed))))
     print(f"\nOpen {out / 'index.html'} in a browser.")

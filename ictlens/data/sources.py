@@ -1,7 +1,7 @@
 """Where the data comes from, and where it lies once fetched."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 SUBSETS = tuple(
@@ -29,7 +29,7 @@ class Sources:
     pope: str = "https://raw.githubusercontent.com/RUCAIBox/POPE/3df3ba1b11/output"
     coco: str = "https://s3.amazonaws.com/images.cocodataset.org"
     annotations_sha256: str = "031296bbc80c45a1d1f76bf9a90ead27e94e99ec629208449507a4917a3bf009"
-    question_digests: Mapping[str, str] = field(default_factory=_QUESTION_DIGESTS.copy)
+    question_digests: Mapping[str, str] = frozendict(_QUESTION_DIGESTS)
 
     def questions(self, subset: str) -> str:
         source, _, split = subset.split("_")

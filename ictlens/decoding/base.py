@@ -1,22 +1,20 @@
 """What a decoder is."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from ictlens.benchmarks.base import Answer, Task
 from ictlens.interventions import Intervention
+lazy from ictlens.pairs.scene import Scene
 
-if TYPE_CHECKING:
-    from ictlens.pairs.scene import Scene
-
-Replies = dict[tuple[int, int], Answer]
+type Replies = dict[tuple[int, int], Answer]
 """By the index of the shift, then of the prompt."""
 
 
 class Request(NamedTuple):
     """Every prompt about one photo, under every shift."""
 
-    scene: "Scene"
+    scene: Scene
     prompts: Sequence[str]
     shifts: Sequence[Intervention | None]
 
@@ -28,7 +26,7 @@ class Decoder(Protocol):
     """
 
     def __call__(
-        self, scene: "Scene", prompts: Sequence[str], shifts: Sequence[Intervention | None], task: Task
+        self, scene: Scene, prompts: Sequence[str], shifts: Sequence[Intervention | None], task: Task
     ) -> Replies:
         """Answer every prompt about one photo under every shift."""
         ...

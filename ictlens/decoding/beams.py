@@ -21,10 +21,10 @@ class Beams:
     """The parent beam and the token that the last step chose for each beam."""
 
     @classmethod
-    def start(cls, n_beams: int) -> "Beams":
+    def start(cls, n_beams: int) -> Beams:
         return cls(((),) * n_beams, torch.tensor([0.0] + [-1e9] * (n_beams - 1)))
 
-    def step(self, logits: Float[Tensor, "beam d_vocab"], ends: Collection[int], max_new_tokens: int) -> "Beams":
+    def step(self, logits: Float[Tensor, "beam d_vocab"], ends: Collection[int], max_new_tokens: int) -> Beams:
         n_beams, length = len(self.tokens), len(self.tokens[0]) + 1
         best = (logits.log_softmax(-1).cpu() + self.scores[:, None]).flatten().topk(max(2, 1 + len(ends)) * n_beams)
         picks: list[tuple[int, int]] = []

@@ -60,7 +60,7 @@ class _Tips:
     """For each response token, the product of the scaled attention that it has received."""
     on_image: Float[Tensor, "tip"]
 
-    def take(self, rows: list[int]) -> "_Tips":
+    def take(self, rows: list[int]) -> _Tips:
         return _Tips([self.nodes[row] for row in rows], self.hidden[rows], self.columns[rows], self.on_image[rows])
 
 

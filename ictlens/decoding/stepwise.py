@@ -21,7 +21,7 @@ from ictlens.plus.objects import classes_in
 from ictlens.plus.readout import DESCRIPTION, Plus
 from ictlens.store import seed_from
 
-_Group = tuple[TokenTree, dict[tuple[int, int], Reply]]
+type _Group = tuple[TokenTree, dict[tuple[int, int], Reply]]
 
 
 @dataclass(frozen=True)

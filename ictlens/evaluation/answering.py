@@ -32,9 +32,9 @@ class Job:
     file: AnswerFile
 
 
-_Work = dict[tuple[Decoder, Task], dict[Job, list[Item]]]
+type _Work = dict[tuple[Decoder, Task], dict[Job, list[Item]]]
 """What is asked about one photo. Jobs that decode alike stand together, to share passes."""
-_Found = list[tuple[int, list[tuple[int | str, str, Answer]]]]
+type _Found = list[tuple[int, list[tuple[int | str, str, Answer]]]]
 """A job's number, with (id, prompt, answer) rows."""
 
 

@@ -11,7 +11,7 @@ from ictlens.page import Page
 from ictlens.store import write_bytes
 from ictlens.tables import Table
 
-Replies = Mapping[str, Mapping[int | str, str]]
+type Replies = Mapping[str, Mapping[int | str, str]]
 """By method, then by question id."""
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ictlens.builtin_photos import sample_photos
 from ictlens.errors import InputError
@@ -11,14 +11,13 @@ from ictlens.explorer.widget import Explorer
 from ictlens.ict import ICT
 from ictlens.image_files import images_in
 from ictlens.images import ImageLike
-
-if TYPE_CHECKING:
-    from ictlens.models.hooked import HookedLVLM
+lazy from ictlens.explorer.live import Live
+lazy from ictlens.models.hooked import HookedLVLM
 
 
 def explore(
     ict: ICT | str | os.PathLike[str],
-    model: "HookedLVLM | None" = None,
+    model: HookedLVLM | None = None,
     *,
     photos: ImageLike | Sequence[Any] | Mapping[str, Any] = None,
     prompt: str = "Is there a spoon in the image? Please answer yes or no.",
@@ -37,8 +36,6 @@ def explore(
         if photos is not None:
             raise InputError("photos can be explored only with a model")
         return Explorer(ict)
-    from ictlens.explorer.live import Live
-
     return Explorer(ict, Live(model, ict), _named(sample_photos() if photos is None else photos), prompt)
 
 

@@ -1,7 +1,5 @@
 """The explorer's model: one photo and prompt at a time, with the image encoded once."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -17,9 +15,7 @@ from ictlens.models.geometry import token_boxes
 from ictlens.pairs.scene import Scene
 from ictlens.plus.objects import Said
 from ictlens.viz.photos import attention_density
-
-if TYPE_CHECKING:
-    from ictlens.models.hooked import HookedLVLM
+lazy from ictlens.models.hooked import HookedLVLM
 
 _OPEN, _YES_NO = Task(max_new_tokens=32), Task(max_new_tokens=4, yes_no=True)
 
@@ -27,7 +23,7 @@ _OPEN, _YES_NO = Task(max_new_tokens=32), Task(max_new_tokens=4, yes_no=True)
 class Live:
     """Call `show`, then `ask`; the rest is about that photo and prompt."""
 
-    def __init__(self, model: "HookedLVLM", ict: ICT) -> None:
+    def __init__(self, model: HookedLVLM, ict: ICT) -> None:
         ict.model.require(model.id)
         self._model, self._plus = model, ict.plus
         self._path = model.shared_prefix(ict.origin.preprocessing)

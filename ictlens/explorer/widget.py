@@ -3,7 +3,7 @@
 import io
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anywidget
 import traitlets
@@ -19,9 +19,7 @@ from ictlens.interventions import FwdHooks, Intervention
 from ictlens.steering import LEVELS
 from ictlens.viz.grids import SHOWN, Grid, effect_grid, fit_grid
 from ictlens.viz.look import SERIES
-
-if TYPE_CHECKING:
-    from ictlens.explorer.live import Live
+lazy from ictlens.explorer.live import Live
 
 
 def _synced(trait: Any) -> Any:
@@ -64,7 +62,7 @@ class Explorer(anywidget.AnyWidget):
     """Counts the changes that were dealt with, so that the browser can dim an answer that is out of date."""
 
     def __init__(
-        self, ict: ICT, live: "Live | None" = None, images: dict[str, ImageLike] | None = None, prompt: str = ""
+        self, ict: ICT, live: Live | None = None, images: dict[str, ImageLike] | None = None, prompt: str = ""
     ) -> None:
         self._ict, self._live, self._images = ict, live, images or {}
         self._done: dict[str, Any] = {}

@@ -99,7 +99,7 @@ class Cache(ActivationCache):
         kinds = dict.fromkeys(name.split(".", 2)[-1] if name.startswith("blocks") else name for name in self)
         return f"ActivationCache with {len(self)} activations: {', '.join(kinds)}"
 
-    def apply_slice_to_batch_dim(self, batch_slice: Any) -> "Cache":
+    def apply_slice_to_batch_dim(self, batch_slice: Any) -> Cache:
         plain = super().apply_slice_to_batch_dim(batch_slice)
         sliced = Cache(plain.cache_dict, self.model, plain.has_batch_dim)
         sliced.input_ids = plain.input_ids

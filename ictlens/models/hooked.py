@@ -76,7 +76,7 @@ class HookedLVLM(Weights, Hookable):
         tiling: bool | None = None,
         pad: bool | None = None,
         **options: Any,
-    ) -> "HookedLVLM":
+    ) -> HookedLVLM:
         """Load a hub id or a folder, onto a GPU if there is one.
 
         `dtype` defaults to the checkpoint's on a GPU and to float32 on a CPU. `options` (`revision`,
@@ -85,7 +85,7 @@ class HookedLVLM(Weights, Hookable):
         hf_model, processor = load(name, dtype=dtype, device=device, device_map=device_map, **options)
         return cls(hf_model, processor, tiling=tiling, pad=pad)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "HookedLVLM":
+    def __deepcopy__(self, memo: dict[int, Any]) -> HookedLVLM:
         # Copied hook points would go on watching the original model.
         if self.list_hooks():
             raise InputError("a model cannot be copied while it has hooks; call reset_hooks() first")

@@ -13,7 +13,7 @@ from ictlens.errors import InputError
 from ictlens.images import ImageLike, open_image
 from ictlens.models.families import Family
 
-Prompts = str | Sequence[str] | Mapping[str, Any] | Tensor
+type Prompts = str | Sequence[str] | Mapping[str, Any] | Tensor
 """A prompt, a list of prompts, a processor's output (used as it is), or token ids."""
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
@@ -32,7 +32,7 @@ class Inputs(BatchFeature):
         """An input by its name; any other index is into the token ids."""
         return super().__getitem__(key) if isinstance(key, str) else self["input_ids"][key]
 
-    def placed(self, device: torch.device, dtype: torch.dtype) -> "Inputs":
+    def placed(self, device: torch.device, dtype: torch.dtype) -> Inputs:
         """A copy on a device, with its floating-point tensors in a dtype."""
         return Inputs(dict(BatchFeature(dict(self)).to(device=device, dtype=dtype)))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from ictlens.errors import InputError
 
-NamesFilter = str | Sequence[str] | Callable[[str], bool]
+type NamesFilter = str | Sequence[str] | Callable[[str], bool]
 
 _ALIASES = {
     "hook_resid_pre": "hook_in",

@@ -37,7 +37,7 @@ class Parts:
     decoder: Any
 
     @classmethod
-    def of(cls, hf_model: Any) -> "Parts":
+    def of(cls, hf_model: Any) -> Parts:
         full = hf_model.get_base_model() if hasattr(hf_model, "get_base_model") else hf_model
         name = type(full).__name__
         if not hasattr(full, "get_decoder"):

@@ -10,8 +10,8 @@ from transformer_lens.hook_points import HookPoint, LensHandle
 from ictlens.errors import InputError
 from ictlens.models.run import Run
 
-Edit = Callable[[Tensor], Tensor]
-Tap = Callable[[Edit], Callable[[], None]]
+type Edit = Callable[[Tensor], Tensor]
+type Tap = Callable[[Edit], Callable[[], None]]
 """Routes one activation of the model through an `Edit`, and returns the function that undoes this."""
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -21,9 +21,7 @@ from ictlens.models.tree import Branch, Machine, TokenTree
 from ictlens.models.vocabulary import Vocabulary
 from ictlens.store import digest
 
-T = TypeVar("T")
-
-Suffix = tuple[int, ...]
+type Suffix = tuple[int, ...]
 """The tokens of a prompt that follow its last image token."""
 
 _TOKENS_PER_PASS = {"cpu": 512}  # attention in a packed row is quadratic, so long lists go in pieces
@@ -90,7 +88,7 @@ class PrefixPath:
         """log P(yes) - log P(no) after these final hidden states, on the CPU."""
         return self.vocabulary.margin(self.machine.logits(hidden)).cpu()
 
-    def within_memory(self, work: Callable[[], T]) -> T:
+    def within_memory[T](self, work: Callable[[], T]) -> T:
         """`work()`, with passes half as large from then on each time that memory runs out."""
         while True:
             try:
@@ -110,7 +108,7 @@ class PrefixPath:
             raise InputError(f"this chat template does not put the image before the text; {ADDING_A_FAMILY}")
         return Inputs({name: value[:, :split] if name in PER_TOKEN else value for name, value in inputs.items()})
 
-    def encode(self, inputs: Inputs) -> "Prefix":
+    def encode(self, inputs: Inputs) -> Prefix:
         """Run the vision tower on what `prepare` returned, perhaps with its pixels changed."""
         parts = self.machine.parts
         inputs = inputs.placed(parts.device, parts.dtype)
@@ -136,7 +134,7 @@ class Prefix:
         return self._unsteered
 
     def passes(
-        self, suffixes: Sequence[Suffix], shifts: Sequence[Intervention | None], *, beside: "Prefix | None" = None
+        self, suffixes: Sequence[Suffix], shifts: Sequence[Intervention | None], *, beside: Prefix | None = None
     ) -> Iterator[tuple[TokenTree, dict[tuple[int, int], Branch]]]:
         """Every pairing of shift and suffix, by their indices, in groups that one pass of a tree can take.
 

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-_DRIVER: ContextVar["Run | None"] = ContextVar("driver", default=None)
+_DRIVER: ContextVar[Run | None] = ContextVar("driver", default=None)
 
 
 def last_real(attention_mask: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch"]:

@@ -12,7 +12,7 @@ from ictlens.models.parts import gain
 from ictlens.models.points import Edit, Tap
 from ictlens.models.run import Run
 
-Find = Callable[[], Any]
+type Find = Callable[[], Any]
 """Looks a module up when it is needed, since an adapter may have replaced it since wrapping."""
 
 

@@ -60,7 +60,7 @@ class Node:
     position: int
     """The rotary position of the next token."""
 
-    def moved(self, slots: int) -> "Node":
+    def moved(self, slots: int) -> Node:
         return Node(self.seen + slots, self.position)
 
 
@@ -89,7 +89,7 @@ class TokenTree:
         self._tables: dict[Site, tuple[tuple[Shift, ...], dict[int, Tensor]]] = {}
 
     @classmethod
-    def prefill(cls, machine: Machine, encoded: dict[str, Any], shift: Intervention | None = None) -> "TokenTree":
+    def prefill(cls, machine: Machine, encoded: dict[str, Any], shift: Intervention | None = None) -> TokenTree:
         """From `encoded`, the arguments that the model hands its decoder, with `shift` at every position."""
         cache, decoder = growing_cache(), machine.parts.decoder
         with machine.running(shift.hooks() if shift else None):
@@ -102,7 +102,7 @@ class TokenTree:
         return cls(machine, cache, [root])
 
     @classmethod
-    def joined(cls, trees: Sequence["TokenTree"]) -> tuple["TokenTree", list[int]]:
+    def joined(cls, trees: Sequence[TokenTree]) -> tuple[TokenTree, list[int]]:
         """A new tree with all that these hold, so that they share passes, and how far each one's nodes moved."""
         cache, offsets = growing_cache(), np.cumsum([0, *(tree.size for tree in trees[:-1])]).tolist()
         for index, layers in enumerate(zip(*(tree._layers for tree in trees), strict=True)):
@@ -111,7 +111,7 @@ class TokenTree:
         roots = [root.moved(offset) for tree, offset in zip(trees, offsets, strict=True) for root in tree.roots]
         return cls(trees[0].machine, cache, roots), offsets
 
-    def differentiable(self) -> "TokenTree":
+    def differentiable(self) -> TokenTree:
         """A copy whose further passes keep their gradients."""
         copy, _ = self.joined([self])
         copy.machine = replace(self.machine, grad=True)
@@ -197,7 +197,8 @@ class TokenTree:
 
     def _steering(self, per_token: list[Intervention | None]) -> FwdHooks:
         """Gives every token its own intervention. All constant shifts together are one add per layer."""
-        parts, hooks, constant = self.machine.parts, FwdHooks(), []
+        parts, constant = self.machine.parts, []
+        hooks: FwdHooks = []
         for each in dict.fromkeys(per_token):
             if isinstance(each, Shift):
                 constant.append(each)

@@ -17,7 +17,7 @@ from ictlens.store import cache_folder, digest, write_json
 
 DEFAULT_DETECTOR = "IDEA-Research/grounding-dino-tiny"
 
-Found = Mapping[str, Sequence[Box]]
+type Found = Mapping[str, Sequence[Box]]
 """The boxes of each object that was found, the surest object first."""
 
 _BATCH = 4

@@ -1,7 +1,6 @@
 """Forward-diffusion noise on the pixels that a model sees."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Bool
@@ -14,9 +13,7 @@ from ictlens.models.geometry import Geometry
 from ictlens.models.inputs import Inputs, Prompter
 from ictlens.recipe import NOISE_STEPS, check_noise_step
 from ictlens.store import seed_from
-
-if TYPE_CHECKING:
-    from ictlens.models.hooked import HookedLVLM
+lazy from ictlens.models.hooked import HookedLVLM
 
 
 def diffusion_weights(step: int) -> tuple[float, float]:
@@ -59,7 +56,7 @@ class Noiser:
 
 
 def noised_inputs(
-    model: "HookedLVLM",
+    model: HookedLVLM,
     prompt: str,
     *,
     image: ImageLike,

@@ -13,12 +13,12 @@ from ictlens.heads import Head, ModelId, hook_name
 from ictlens.interventions import FittedHook, FwdHooks, Positions, Shift
 from ictlens.store import digest
 
-Kind = Literal["presence", "description", "other"]
+type Kind = Literal["presence", "description", "other"]
 """What a prompt asks for."""
 
 CORRECTION, PRESENCE, DESCRIPTION = range(3)
 
-Where = Callable[[Tensor, Any], Bool[Tensor, "#batch pos"] | None]
+type Where = Callable[[Tensor, Any], Bool[Tensor, "#batch pos"] | None]
 """Given an activation and its hook point, the positions to act at; None if there are none."""
 
 

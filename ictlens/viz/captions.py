@@ -3,7 +3,6 @@
 import re
 import textwrap
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING
 
 import plotly.graph_objects as go
 
@@ -12,16 +11,14 @@ from ictlens.errors import InputError
 from ictlens.images import ImageLike, open_image
 from ictlens.plus.objects import DOUBTED_BELOW, Said
 from ictlens.viz.look import SERIES, finish, photo, text
-
-if TYPE_CHECKING:
-    from ictlens.asking import Answers
+lazy from ictlens.asking import Answers
 
 _LINE = 18
 _OPEN, _CLOSE, _SPACE = "\ue000\ue001", "\ue002", "\u00a0"  # marks that pass through wrapping and escaping
 
 
 def marked_caption(
-    captions: "str | Said | Answers | Mapping[str, str | Said]",
+    captions: str | Said | Answers | Mapping[str, str | Said],
     *,
     truth: Collection[str] | None = None,
     image: ImageLike = None,

@@ -15,7 +15,7 @@ from ictlens.viz.look import BLUES, DIVERGING
 
 SHOWN = ("accuracy", "shift", "agreement")
 
-Stops = list[tuple[float, str]]
+type Stops = list[tuple[float, str]]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
 """Figures that show a photo."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import plotly.graph_objects as go
 import torch
@@ -13,16 +13,16 @@ from ictlens.errors import InputError
 from ictlens.heads import Head
 from ictlens.images import ImageLike, data_uri, open_image, shrunk
 from ictlens.viz.look import colour_axis, finish, photo
-
-if TYPE_CHECKING:
-    from ictlens.models.hooked import HookedLVLM
+lazy from ictlens.models.geometry import as_seen, widest_view
+lazy from ictlens.models.hooked import HookedLVLM
+lazy from ictlens.pairs.noise import noised_inputs
 
 _CELLS = 64
 _GLOW = [[0, "rgba(0,0,30,0.6)"], [0.25, "rgba(0,114,178,0.35)"], [1, "rgba(240,228,66,0.75)"]]
 
 
 def noised_views(
-    model: "HookedLVLM",
+    model: HookedLVLM,
     image: ImageLike,
     *,
     boxes: Sequence[Sequence[float]] | None = None,
@@ -33,9 +33,6 @@ def noised_views(
 
     Of a tiled image, the view that shows all of it is drawn.
     """
-    from ictlens.models.geometry import as_seen, widest_view
-    from ictlens.pairs.noise import noised_inputs
-
     picture = open_image(image)
     shown = {
         "trusted": model.prompter("", picture),
@@ -53,7 +50,7 @@ def noised_views(
 
 
 def attention_on_image(
-    model: "HookedLVLM", prompt: str, *, image: ImageLike, head: tuple[int, int] | str, at: int | str = -1
+    model: HookedLVLM, prompt: str, *, image: ImageLike, head: tuple[int, int] | str, at: int | str = -1
 ) -> go.Figure:
     """Where in the photo one head looks from one token: a position, or the end of a word `at` in the prompt."""
     head, picture = Head.within(head, model.id.shape[:2]), open_image(image)

@@ -1,6 +1,6 @@
 """Figures with a column per token."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import plotly.graph_objects as go
 import torch
@@ -12,13 +12,11 @@ from ictlens.ict import ICT
 from ictlens.images import ImageLike
 from ictlens.interventions import FwdHooks
 from ictlens.viz.look import BLUES, SERIES, colour_axis, finish, token
-
-if TYPE_CHECKING:
-    from ictlens.models.hooked import HookedLVLM
-    from ictlens.models.inputs import Inputs
+lazy from ictlens.models.hooked import HookedLVLM
+lazy from ictlens.models.inputs import Inputs
 
 
-def image_attention(model: "HookedLVLM", prompt: str, *, image: ImageLike, steering: ICT | FwdHooks) -> go.Figure:
+def image_attention(model: HookedLVLM, prompt: str, *, image: ImageLike, steering: ICT | FwdHooks) -> go.Figure:
     """Each text token's share of attention on the image, plain and steered (the paper's Figure 5).
 
     The share is the mean over all heads. An `ICT` steers every position here, since at the last token alone it
@@ -46,7 +44,7 @@ def image_attention(model: "HookedLVLM", prompt: str, *, image: ImageLike, steer
 
 
 def _image_shares(
-    model: "HookedLVLM", inputs: "Inputs", is_image: Bool[Tensor, "pos"], hooks: FwdHooks
+    model: HookedLVLM, inputs: Inputs, is_image: Bool[Tensor, "pos"], hooks: FwdHooks
 ) -> Float[Tensor, "pos"]:
     shares = []
 
@@ -58,7 +56,7 @@ def _image_shares(
     return torch.stack(shares).mean(0)
 
 
-def logit_lens(model: "HookedLVLM", prompt: str, *, image: ImageLike = None, last: int = 8) -> go.Figure:
+def logit_lens(model: HookedLVLM, prompt: str, *, image: ImageLike = None, last: int = 8) -> go.Figure:
     """The token that each layer would predict, and how surely, at the prompt's `last` positions."""
     if last < 1:
         raise InputError(f"last={last}; choose 1 or more")

@@ -46,7 +46,7 @@ class QwenVLConfig(PreTrainedConfig):
     tie_word_embeddings: bool = False
 
     @classmethod
-    def from_published(cls, published: dict[str, Any]) -> "QwenVLConfig":
+    def from_published(cls, published: dict[str, Any]) -> QwenVLConfig:
         """From the contents of the checkpoint's config.json."""
         for name, usual in {"rotary_pct": 1.0, "no_bias": True, "quantization_config": None}.items():
             if published.get(name, usual) != usual:

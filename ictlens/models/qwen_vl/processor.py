@@ -60,7 +60,7 @@ class QwenVLProcessor(ProcessorMixin):
         super().__init__(image_processor, tokenizer, chat_template=chat_template)
 
     @classmethod
-    def build(cls, ranks: str, visual: Any, *, chat: bool) -> "QwenVLProcessor":
+    def build(cls, ranks: str, visual: Any, *, chat: bool) -> QwenVLProcessor:
         size = {"height": visual.image_size, "width": visual.image_size}
         # CLIP's mean and spread, after a straight resize with no crop.
         pixels = CLIPImageProcessorPil(size=size, resample=Image.Resampling.BICUBIC, do_center_crop=False)
