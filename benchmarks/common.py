@@ -16,7 +16,7 @@ import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
-from ictlens.models.kernels import fast_kernels
+from ictlens.engine.kernels import fast_kernels
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

@@ -8,7 +8,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from ictlens import VCD
-from ictlens.pairs.noise import noised_inputs
+from ictlens.engine.noise import noised_inputs
 
 
 class Peers:

@@ -17,18 +17,18 @@ from sklearn.linear_model import LogisticRegression
 
 from ictlens import ICT, HookedLVLM, Question, load_coco
 from ictlens.analysis.sparse import sparse_logistic
-from ictlens.benchmarks.answers import to_answer
-from ictlens.benchmarks.base import Answer
-from ictlens.benchmarks.pope import object_of, with_article
-from ictlens.benchmarks.yesno import label_of
+from ictlens.core.answers import Answer
+from ictlens.core.progress import track
+from ictlens.core.records import read_records
+from ictlens.core.tables import Table
+from ictlens.engine.scene import Scene
 from ictlens.evaluation.intervals import score
-from ictlens.pairs.scene import Scene
-from ictlens.plus.fitting import Readings, fit_correction
-from ictlens.plus.prompts import lessons
-from ictlens.progress import track
-from ictlens.records import read_records
-from ictlens.results import cell
-from ictlens.tables import Table
+from ictlens.evaluation.results import cell
+from ictlens.methods.plus.prompts import lessons
+from ictlens.methods.plus.training import Readings, fit_correction
+from ictlens.tasks.answer_files import to_answer
+from ictlens.tasks.pope import object_of, with_article
+from ictlens.tasks.yesno import label_of
 
 # None of these is among the wordings that ict-plus learns from.
 REWORDED = (

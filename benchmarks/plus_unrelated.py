@@ -7,7 +7,7 @@ import argparse
 from collections import Counter
 
 from ictlens import ICT, HookedLVLM, Method, evaluate, load_coco
-from ictlens.benchmarks.base import Item
+from ictlens.tasks.base import Item
 
 # None of these is among the wordings that ict-plus learns from.
 PROMPTS = {

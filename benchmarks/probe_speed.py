@@ -15,9 +15,9 @@ from sklearn.utils.parallel import Parallel, delayed
 
 from ictlens import HookedLVLM, Recipe, load_coco, train_probes
 from ictlens.analysis.probes import assign_folds
-from ictlens.collect import collect
-from ictlens.fitting import split
-from ictlens.samples import pick
+from ictlens.data.photos import pick
+from ictlens.methods.ict.pairs import collect
+from ictlens.methods.ict.split import split
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("instances")

@@ -20,13 +20,13 @@ from common import SMOLVLM, clock, hardware, limits, race
 from peers import Peers
 
 from ictlens import ICT, HookedLVLM, Method, Recipe, Shift, evaluate, load_coco, load_pope, noised_inputs
-from ictlens.benchmarks.base import Item
-from ictlens.benchmarks.chair import DESCRIBE
-from ictlens.benchmarks.yesno import parse_answer
-from ictlens.collect import WHAT_IS_IT, Subject, collect
-from ictlens.images import ImageId
-from ictlens.records import read_records
-from ictlens.store import json_lines
+from ictlens.core.answers import parse_answer
+from ictlens.core.files import json_lines
+from ictlens.core.photo_ids import ImageId
+from ictlens.core.records import read_records
+from ictlens.methods.ict.pairs import WHAT_IS_IT, Subject, collect
+from ictlens.tasks.base import Item
+from ictlens.tasks.chair import DESCRIBE
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("data", type=Path)

@@ -15,7 +15,7 @@ from conftest import picture, write_coco, write_lines
 import ictlens
 from ictlens import ICT, HookedLVLM, build_questions
 from ictlens.cli import app
-from ictlens.shipped import SHIPPED
+from ictlens.core.shipped import SHIPPED
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -49,7 +49,7 @@ def prepared(tmp_path_factory):
 def workspace(prepared, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(prepared[0], tmp_path / "here"))
     monkeypatch.setattr("ictlens.models.hooked.load", lambda *_, **__: prepared[1])
-    monkeypatch.setattr("ictlens.decoding.reply.Reply.finished", property(lambda reply: len(reply.tokens) > 1))
+    monkeypatch.setattr("ictlens.engine.reply.Reply.finished", property(lambda reply: len(reply.tokens) > 1))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)

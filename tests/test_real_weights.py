@@ -6,10 +6,10 @@ import torch
 from oracle import close
 
 from ictlens import ICT, HookedLVLM, ask, build_questions, causal_effects, evaluate, load_detector, sample_photos
-from ictlens.benchmarks.yesno import Question
-from ictlens.builtin_photos import demo_photos
-from ictlens.decoding.stepwise import Stepwise
-from ictlens.pairs.scene import Scene
+from ictlens.data.samples import demo_photos
+from ictlens.engine.scene import Scene
+from ictlens.engine.stepwise import Stepwise
+from ictlens.tasks.yesno import Question
 
 pytestmark = pytest.mark.real
 

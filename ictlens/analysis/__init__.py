@@ -1,1 +1,1 @@
-"""Probes and shifts. Everything here takes tensors and needs no model."""
+"""Probes, mean shifts, causal effects and similarity."""

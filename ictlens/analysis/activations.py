@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ictlens.errors import InputError
+from ictlens.core.errors import InputError
 
 type Activations = Any
 """An `ActivationCache` with every layer's `hook_z` (read at each row's last token), a

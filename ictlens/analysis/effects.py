@@ -6,7 +6,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ictlens.analysis.ranking import ranked
-from ictlens.heads import Head
+from ictlens.core.heads import Head
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -14,8 +14,8 @@ lazy from sklearn.base import clone
 from ictlens.analysis.activations import Activations, contrast
 from ictlens.analysis.ranking import ranked
 from ictlens.analysis.svm import fit_svms
-from ictlens.errors import InputError
-from ictlens.heads import Head
+from ictlens.core.errors import InputError
+from ictlens.core.heads import Head
 
 _VALUES_PER_SOLVE = {"cpu": 2**20}  # what stays in a CPU's cache; other devices take far more
 

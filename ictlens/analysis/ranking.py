@@ -3,8 +3,8 @@
 from jaxtyping import Float
 from torch import Tensor
 
-from ictlens.errors import InputError
-from ictlens.heads import Head
+from ictlens.core.errors import InputError
+from ictlens.core.heads import Head
 
 
 def ranked(

@@ -10,7 +10,7 @@ lazy from scipy.optimize import linear_sum_assignment
 lazy from sklearn.decomposition import PCA
 lazy from sklearn.manifold import TSNE
 
-from ictlens.errors import InputError
+from ictlens.core.errors import InputError
 
 type Projection = Literal["tsne", "pca"]
 

@@ -9,7 +9,7 @@ lazy from sklearn.linear_model import LogisticRegression
 
 from ictlens.analysis.ranking import ranked
 from ictlens.analysis.similarity import ridge
-from ictlens.heads import Head
+from ictlens.core.heads import Head
 
 type Probe = tuple[Float[Tensor, "layer head d_head"], float]
 """Weights, which are zero on the heads that are not read, and a bias."""

@@ -9,9 +9,9 @@ from io import StringIO, TextIOWrapper
 import typer
 
 from ictlens.cli import evaluating, files, fitting, looking, workflows
-from ictlens.errors import InputError
-from ictlens.processes import is_main
-from ictlens.version import __version__
+from ictlens.core.errors import InputError
+from ictlens.core.processes import is_main
+from ictlens.core.version import __version__
 
 _INTERRUPTED = 130
 

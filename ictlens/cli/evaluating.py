@@ -22,11 +22,11 @@ from ictlens.cli.options import (
     load_model,
     numbers,
 )
-from ictlens.errors import InputError
-lazy from ictlens.benchmarks.any_file import load_questions
-lazy from ictlens.evaluation.methods import check_name
-lazy from ictlens.ict import ICT
-lazy from ictlens.page import Page
+from ictlens.core.errors import InputError
+lazy from ictlens.core.page import Page
+lazy from ictlens.methods.ict.fit import ICT
+lazy from ictlens.methods.registry import check_name
+lazy from ictlens.tasks.any_file import load_questions
 
 Questions = Annotated[
     list[Path] | None, Option(help="Yes/no or multiple-choice questions (JSON Lines, JSON or CSV). May be repeated.")

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ictlens.cli.options import Limit, Seed, Words, check_out
-from ictlens.errors import InputError
-lazy from ictlens.benchmarks.answers import score_files
-lazy from ictlens.benchmarks.chair import score_captions
-lazy from ictlens.benchmarks.coco import read_coco
-lazy from ictlens.benchmarks.questions import build_questions
-lazy from ictlens.results import Results
-lazy from ictlens.samples import pick
-lazy from ictlens.store import json_lines, write_bytes
+from ictlens.core.errors import InputError
+lazy from ictlens.core.files import json_lines, write_bytes
+lazy from ictlens.data.coco import read_coco
+lazy from ictlens.data.photos import pick
+lazy from ictlens.evaluation.results import Results
+lazy from ictlens.tasks.answer_files import score_files
+lazy from ictlens.tasks.chair import score_captions
+lazy from ictlens.tasks.sampling import build_questions
 
 
 def questions(

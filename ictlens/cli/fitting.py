@@ -6,15 +6,15 @@ from typing import Annotated, Any
 from typer import Option
 
 from ictlens.cli.options import Device, Dtype, Limit, Model, Pad, Seed, Tiling, check_out, load_model
-from ictlens.errors import InputError
-lazy from ictlens.benchmarks.coco import load_coco
-lazy from ictlens.benchmarks.files import without_images_of
-lazy from ictlens.benchmarks.pope import load_pope, photos_of
-lazy from ictlens.ict import ICT
-lazy from ictlens.image_files import images_in
-lazy from ictlens.pairs.boxes import CocoBoxes
-lazy from ictlens.samples import Photo, pick
-lazy from ictlens.store import resumable
+from ictlens.core.errors import InputError
+lazy from ictlens.core.files import resumable
+lazy from ictlens.core.image_files import images_in
+lazy from ictlens.data.boxes import CocoBoxes
+lazy from ictlens.data.coco import load_coco
+lazy from ictlens.data.photos import Photo, pick
+lazy from ictlens.methods.ict.fit import ICT
+lazy from ictlens.tasks.pope import load_pope, photos_of
+lazy from ictlens.tasks.question_files import without_images_of
 
 
 def fit(

@@ -8,10 +8,10 @@ from typer import Argument, Option
 
 import ictlens
 from ictlens.cli.options import Device, Dtype, Limit, Model, Pad, Seed, Steering, Tiling, check_out, load_model
-lazy from ictlens.benchmarks.files import without_images_of
-lazy from ictlens.image_files import images_in
-lazy from ictlens.images import open_image
-lazy from ictlens.samples import pick
+lazy from ictlens.core.image_files import images_in
+lazy from ictlens.core.images import open_image
+lazy from ictlens.data.photos import pick
+lazy from ictlens.tasks.question_files import without_images_of
 
 _FITTED_ON = "Default: the model that the steering was fitted on."
 

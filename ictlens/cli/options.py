@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from ictlens.errors import InputError
-from ictlens.store import check_writable
+from ictlens.core.errors import InputError
+from ictlens.core.files import check_writable
 lazy from ictlens.models.hooked import HookedLVLM
 
 Model = Annotated[str, Option(help="A hub id or a folder.")]

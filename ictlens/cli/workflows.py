@@ -6,12 +6,12 @@ from typing import Annotated
 from typer import Option
 
 from ictlens.cli.options import Device, Dtype, Limit, Model, Pad, Seed, Tiling, load_model
+lazy from ictlens.core.files import check_writable
 lazy from ictlens.data.fetch import PARTS, fetch
-lazy from ictlens.data.samples import write_samples
-lazy from ictlens.demo import CAVEAT, run_demo
-lazy from ictlens.reproduction.plan import Plan
-lazy from ictlens.reproduction.run import reproduce as run_experiments
-lazy from ictlens.store import check_writable
+lazy from ictlens.workflows.demo import CAVEAT, run_demo
+lazy from ictlens.workflows.reproduction.plan import Plan
+lazy from ictlens.workflows.reproduction.run import reproduce as run_experiments
+lazy from ictlens.workflows.sample_data import write_samples
 
 
 def demo(

@@ -1,1 +1,1 @@
-"""Fetching the benchmarks' data."""
+"""Photos, their boxes, detectors and downloads."""

@@ -9,7 +9,7 @@ import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 
-from ictlens.errors import InputError, first_line
+from ictlens.core.errors import InputError, first_line
 
 _WAITS = (0.0, 0.5, 2.0, 8.0, 30.0)  # seconds before each try
 _TIMEOUT = 60

@@ -8,15 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from ictlens.benchmarks.hub import is_hub_copy, raw_rows
+from ictlens.core.errors import InputError
+from ictlens.core.files import digest, exclusive, seed_from, write_bytes, write_json
+from ictlens.core.image_files import image_in, images_in
+from ictlens.core.images import open_image
+from ictlens.core.photo_ids import image_key
+from ictlens.core.progress import track
+from ictlens.core.records import read_records
 from ictlens.data.download import download, require_sha256
+from ictlens.data.hub import is_hub_copy, raw_rows
 from ictlens.data.sources import SUBSETS, Layout, Sources
-from ictlens.errors import InputError
-from ictlens.image_files import image_in, images_in
-from ictlens.images import image_key, open_image
-from ictlens.progress import track
-from ictlens.records import read_records
-from ictlens.store import digest, exclusive, seed_from, write_bytes, write_json
 
 PARTS = ("pope", "gqa", "fit")
 

@@ -1,46 +1,52 @@
-"""A data folder made of the sample photos, to try a reproduction without any download."""
+"""Sample photos, which scikit-image and scikit-learn ship. Their objects and boxes are model-labelled."""
 
-import os
+from importlib.resources import files
 from pathlib import Path
 
-from ictlens.benchmarks.questions import build_questions
-from ictlens.builtin_photos import demo_photos
-from ictlens.data.sources import SUBSETS, Layout
-from ictlens.errors import InputError
-from ictlens.images import Frame
-from ictlens.store import json_lines, write_bytes, write_json
+lazy from skimage.data import legacy_data_dir
 
-_MARK = "SAMPLES.txt"
+from ictlens.core.images import Box
+from ictlens.data.photos import Photo
 
-
-def write_samples(out: str | os.PathLike[str]) -> list[str]:
-    """Lay the sample photos out as `fetch` lays out POPE, and say what is there."""
-    layout, (fit, test) = Layout(Path(out)), demo_photos()
-    if any(layout.root.glob("*")) and not (layout.root / _MARK).exists():
-        raise InputError(f"{out}: is not empty, and samples must not mix with real data; choose another folder")
-    write_bytes(layout.root / _MARK, b"Sample photos with model-labelled objects. These questions are not POPE's.\n")
-    for folder, photos in ((layout.fit_images, fit), (layout.images(SUBSETS[0]), test)):
-        for photo in photos:
-            write_bytes(folder / photo.image.name, photo.image.read_bytes())
-    asked = [each for each in build_questions(fit + test) if each.image in {photo.image for photo in test}]
-    write_bytes(layout.questions(SUBSETS[0]), json_lines(each.row(each.image.name) for each in asked))
-    frames = [Frame.of(photo.image) for photo in fit]
-    instances = {
-        "categories": [{"id": name, "name": name} for name in sorted({name for each in fit for name in each.objects})],
-        "images": [
-            {"id": photo.image.name, "file_name": photo.image.name, "width": frame.width, "height": frame.height}
-            for photo, frame in zip(fit, frames, strict=True)
-        ],
-        "annotations": [
-            {"image_id": photo.image.name, "category_id": name, "bbox": [x0, y0, x1 - x0, y1 - y0]}
-            for photo in fit
-            for name, boxes in photo.objects.items()
-            for x0, y0, x1, y1 in boxes
-        ],
-    }
-    write_json(layout.fit_instances, instances)
-    return [f"{len(asked)} questions on {len(test)} sample photos, and {len(fit)} photos to fit on, in {layout.root}"]
+_FIT = {
+    "skimage:astronaut.png": {
+        "person": (20, 15, 365, 512),
+        "flag": (0, 0, 95, 330),
+        "helmet": (278, 343, 506, 512),
+    },
+    "skimage:coffee.png": {"cup": (172, 17, 411, 305), "spoon": (323, 65, 426, 328)},
+    "skimage:rocket.jpg": {"rocket": (302, 126, 343, 408)},
+    "skimage:horse.png": {"horse": (15, 9, 391, 316)},
+    "sklearn:china.jpg": {"pagoda": (63, 19, 372, 321), "tree": (533, 126, 640, 427)},
+    "sklearn:flower.jpg": {"flower": (168, 85, 448, 360)},
+}
+_TEST = {
+    "skimage:motorcycle_left.png": {"motorcycle": (92, 75, 686, 455), "bench": (36, 105, 285, 295)},
+    "skimage:camera.png": {"person": (0, 63, 325, 512), "tripod": (226, 190, 410, 512)},
+    "skimage:chelsea.png": {"cat": (0, 0, 400, 300)},
+}
+_UNSURE = {"skimage:camera.png": {"tree", "flag"}, "skimage:astronaut.png": {"rocket"}}
 
 
-def holds_samples(folder: Path) -> bool:
-    return (folder / _MARK).exists()
+def demo_photos() -> tuple[list[Photo], list[Photo]]:
+    """Photos to fit on, and others to test on."""
+    names = frozenset(name for objects in (_FIT | _TEST).values() for name in objects)
+    # Unlike `data_dir`, which becomes a download cache once pooch is installed, this is the folder in the wheel.
+    folders = {"skimage": Path(legacy_data_dir), "sklearn": Path(str(files("sklearn") / "datasets" / "images"))}
+
+    def photo(where: str, objects: dict[str, tuple[int, int, int, int]]) -> Photo:
+        package, _, file = where.partition(":")
+        boxes = {name: (Box(*box),) for name, box in objects.items()}
+        return Photo(folders[package] / file, boxes, names - _UNSURE.get(where, set()))
+
+    return [photo(*each) for each in _FIT.items()], [photo(*each) for each in _TEST.items()]
+
+
+def sample_photos() -> dict[str, Photo]:
+    """Nine photos with objects and boxes, to try things on, by name: `coffee`, `astronaut`, `chelsea` (a cat), ...
+
+    >>> list(sample_photos()["coffee"].objects)
+    ['cup', 'spoon']
+    """
+    named = {photo.image.stem: photo for part in demo_photos() for photo in part}
+    return {"coffee": named["coffee"], **named}

@@ -1,1 +1,1 @@
-"""One resumable runner for every method and benchmark."""
+"""Scoring methods beside their controls, and comparing fits."""

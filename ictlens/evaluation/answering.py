@@ -7,15 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ictlens.benchmarks.base import Answer, Item, Task
-from ictlens.decoding.base import Decoder, Request, decode
+from ictlens.core.answers import Answer, Task
+from ictlens.core.photo_ids import ImageId
+from ictlens.core.processes import from_main, shared_out
+from ictlens.data.photos import located
+from ictlens.engine.decoder import Decoder, Request, decode
+from ictlens.engine.prefix import PrefixPath
+from ictlens.engine.scene import Scene
 from ictlens.evaluation.folder import AnswerFile
-from ictlens.evaluation.methods import Method
-from ictlens.images import ImageId
-from ictlens.models.prefix import PrefixPath
-from ictlens.pairs.scene import Scene
-from ictlens.processes import from_main, shared_out
-from ictlens.samples import located
+from ictlens.methods.registry import Method
+from ictlens.tasks.base import Item
 
 _PHOTOS_PER_POOL = {"cpu": 16}
 _KEYS_PER_TOKEN = 16  # a pool's KV cache holds up to this many times the tokens of one pass

@@ -14,12 +14,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ictlens.benchmarks.answers import to_answer
-from ictlens.benchmarks.base import Answer
-from ictlens.errors import InputError
-from ictlens.processes import is_main
-from ictlens.records import read_json, read_records
-from ictlens.store import check_writable, exclusive, json_lines, naming, write_bytes, write_json
+from ictlens.core.answers import Answer
+from ictlens.core.errors import InputError
+from ictlens.core.files import check_writable, exclusive, json_lines, naming, write_bytes, write_json
+from ictlens.core.processes import is_main
+from ictlens.core.records import read_json, read_records
+from ictlens.tasks.answer_files import to_answer
 
 FORMAT = 1
 

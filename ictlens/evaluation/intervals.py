@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ictlens.benchmarks.base import Answer, Item
-from ictlens.results import BASELINES
+from ictlens.core.answers import Answer
+from ictlens.evaluation.results import BASELINES
+from ictlens.tasks.base import Item
 
 FEWEST_IMAGES = 8
 """Fewer photos than this often resample to one value, which would pass for certainty."""

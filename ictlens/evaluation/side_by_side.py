@@ -5,11 +5,11 @@ import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ictlens.benchmarks.base import Item
-from ictlens.images import open_image
-from ictlens.page import Page
-from ictlens.store import write_bytes
-from ictlens.tables import Table
+from ictlens.core.files import write_bytes
+from ictlens.core.images import open_image
+from ictlens.core.page import Page
+from ictlens.core.tables import Table
+from ictlens.tasks.base import Item
 
 type Replies = Mapping[str, Mapping[int | str, str]]
 """By method, then by question id."""

@@ -1,1 +1,1 @@
-"""The hooked model, its families, and the shared-prefix path through it."""
+"""The hooked model, its hook points and its families."""

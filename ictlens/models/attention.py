@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 
-from ictlens.models.packed import PackedAttention
+from ictlens.engine.packed import PackedAttention
 from ictlens.models.points import Edit, Tap
 from ictlens.models.taps import Find
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformer_lens import ActivationCache
 from transformer_lens.utilities import Slice, get_act_name
 
-from ictlens.errors import InputError
+from ictlens.core.errors import InputError
 from ictlens.models.names import familiar
 from ictlens.models.points import LivePoint
 from ictlens.models.run import last_real

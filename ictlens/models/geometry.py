@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float
 from PIL import Image
 from torch import Tensor
 
-from ictlens.images import Box, ImageLike, open_image, painted
+from ictlens.core.images import Box, ImageLike, open_image, painted
 from ictlens.models.inputs import Prompter
 
 

@@ -7,8 +7,8 @@ from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
 from transformer_lens.utilities import Slice
 
-from ictlens.heads import ModelId
-from ictlens.interventions import FittedHook
+from ictlens.core.heads import ModelId
+from ictlens.core.interventions import FittedHook
 from ictlens.models.cache import recorder
 from ictlens.models.names import NamesFilter, cached_by_default, select
 

@@ -11,9 +11,10 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from transformer_lens.utilities import Slice
 
-from ictlens.errors import InputError
-from ictlens.heads import Head, ModelId
-from ictlens.images import ImageLike
+from ictlens.core.errors import InputError
+from ictlens.core.heads import Head, ModelId
+from ictlens.core.images import ImageLike
+from ictlens.engine.prefix import PrefixPath
 from ictlens.models.blocks import Block, FinalNorm
 from ictlens.models.cache import Cache, StepRecorder, take_positions
 from ictlens.models.config import Config
@@ -24,7 +25,6 @@ from ictlens.models.loading import load
 from ictlens.models.names import NamesFilter
 from ictlens.models.parts import Parts, inputs_of
 from ictlens.models.points import LivePoint
-from ictlens.models.prefix import PrefixPath
 from ictlens.models.run import Run
 from ictlens.models.selfcheck import self_check
 from ictlens.models.taps import on_image_tokens, on_output

@@ -9,8 +9,8 @@ from PIL import Image
 from torch import Tensor
 from transformers import BatchFeature
 
-from ictlens.errors import InputError
-from ictlens.images import ImageLike, open_image
+from ictlens.core.errors import InputError
+from ictlens.core.images import ImageLike, open_image
 from ictlens.models.families import Family
 
 type Prompts = str | Sequence[str] | Mapping[str, Any] | Tensor

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
 
-from ictlens.errors import InputError, first_line, loading
+from ictlens.core.errors import InputError, first_line, loading
 from ictlens.models.parts import require_vision
 from ictlens.models.qwen_vl import checkpoint
 

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Callable, Collection, Sequence
 
-from ictlens.errors import InputError
+from ictlens.core.errors import InputError
 
 type NamesFilter = str | Sequence[str] | Callable[[str], bool]
 

@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from ictlens.errors import InputError
+from ictlens.core.errors import InputError
+from ictlens.core.files import digest
 from ictlens.models.families import ADDING_A_FAMILY
-from ictlens.store import digest
 
 _LAYER_PARTS = (
     "input_layernorm",

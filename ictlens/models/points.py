@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 from transformer_lens.hook_points import HookPoint, LensHandle
 
-from ictlens.errors import InputError
+from ictlens.core.errors import InputError
 from ictlens.models.run import Run
 
 type Edit = Callable[[Tensor], Tensor]

@@ -6,10 +6,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ictlens.errors import InputError, first_line
+from ictlens.core.errors import InputError, first_line
+from ictlens.engine.tree import Branch
 from ictlens.models.families import ADDING_A_FAMILY
 from ictlens.models.geometry import Geometry
-from ictlens.models.tree import Branch
 
 _PROMPTS = ["Is there a cat in the image?", "Describe it."]
 

@@ -6,8 +6,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ictlens.errors import InputError
-from ictlens.images import ImageLike
+from ictlens.core.errors import InputError
+from ictlens.core.images import ImageLike
 from ictlens.models.geometry import token_boxes
 from ictlens.models.inputs import Inputs, Prompter, Prompts
 from ictlens.models.parts import Parts

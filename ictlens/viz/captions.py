@@ -6,12 +6,12 @@ from collections.abc import Collection, Mapping
 
 import plotly.graph_objects as go
 
-from ictlens.benchmarks.mentions import Lexicon
-from ictlens.errors import InputError
-from ictlens.images import ImageLike, open_image
-from ictlens.plus.objects import DOUBTED_BELOW, Said
+from ictlens.core.errors import InputError
+from ictlens.core.images import ImageLike, open_image
+from ictlens.data.lexicon import Lexicon
+from ictlens.methods.plus.objects import DOUBTED_BELOW, Said
 from ictlens.viz.look import SERIES, finish, photo, text
-lazy from ictlens.asking import Answers
+lazy from ictlens.evaluation.ask import Answers
 
 _LINE = 18
 _OPEN, _CLOSE, _SPACE = "\ue000\ue001", "\ue002", "\u00a0"  # marks that pass through wrapping and escaping

@@ -6,10 +6,10 @@ import torch
 from plotly.subplots import make_subplots
 
 from ictlens.analysis.similarity import Projection, project
-from ictlens.comparison import Comparison, same_depth
-from ictlens.errors import InputError
-from ictlens.heads import Head
-from ictlens.steering import LEVELS
+from ictlens.core.errors import InputError
+from ictlens.core.heads import Head
+from ictlens.evaluation.comparison import Comparison, same_depth
+from ictlens.methods.ict.levels import LEVELS
 from ictlens.viz.look import DIVERGING, SERIES, colour_axis, finish, text
 
 _SYMBOLS = ("circle", "cross")

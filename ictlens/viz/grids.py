@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ictlens.analysis.effects import HeadEffects
 from ictlens.analysis.probes import ProbeScores
-from ictlens.errors import InputError
-from ictlens.ict import ICT
+from ictlens.core.errors import InputError
+from ictlens.methods.ict.fit import ICT
 from ictlens.viz.look import BLUES, DIVERGING
 
 SHOWN = ("accuracy", "shift", "agreement")

@@ -8,9 +8,9 @@ from plotly.subplots import make_subplots
 from ictlens.analysis.effects import HeadEffects
 from ictlens.analysis.probes import ProbeScores
 from ictlens.analysis.ranking import ranked
-from ictlens.errors import InputError
-from ictlens.heads import Head
-from ictlens.ict import ICT
+from ictlens.core.errors import InputError
+from ictlens.core.heads import Head
+from ictlens.methods.ict.fit import ICT
 from ictlens.viz.grids import Grid, accuracy_grid, effect_grid, fit_grid
 from ictlens.viz.look import SERIES, colour_axis, finish, text
 

@@ -6,7 +6,7 @@ from typing import Any
 import plotly.graph_objects as go
 from PIL import Image
 
-from ictlens.images import data_uri, shrunk
+from ictlens.core.images import data_uri, shrunk
 
 SERIES = (
     "#0072B2",

@@ -9,13 +9,13 @@ from jaxtyping import Float
 from plotly.subplots import make_subplots
 from torch import Tensor
 
-from ictlens.errors import InputError
-from ictlens.heads import Head
-from ictlens.images import ImageLike, data_uri, open_image, shrunk
+from ictlens.core.errors import InputError
+from ictlens.core.heads import Head
+from ictlens.core.images import ImageLike, data_uri, open_image, shrunk
 from ictlens.viz.look import colour_axis, finish, photo
+lazy from ictlens.engine.noise import noised_inputs
 lazy from ictlens.models.geometry import as_seen, widest_view
 lazy from ictlens.models.hooked import HookedLVLM
-lazy from ictlens.pairs.noise import noised_inputs
 
 _CELLS = 64
 _GLOW = [[0, "rgba(0,0,30,0.6)"], [0.25, "rgba(0,114,178,0.35)"], [1, "rgba(240,228,66,0.75)"]]

@@ -6,8 +6,8 @@ import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from ictlens.errors import InputError
-from ictlens.results import BASELINES, COLUMNS, Results, Row
+from ictlens.core.errors import InputError
+from ictlens.evaluation.results import BASELINES, COLUMNS, Results, Row
 from ictlens.viz.look import SERIES, finish, line, text
 
 _SWEPT = {"f1": "F1", "accuracy": "Accuracy", "yes_ratio": "Share of yes", "auroc": "AUROC"}

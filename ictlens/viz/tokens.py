@@ -7,10 +7,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from ictlens.errors import InputError
-from ictlens.ict import ICT
-from ictlens.images import ImageLike
-from ictlens.interventions import FwdHooks
+from ictlens.core.errors import InputError
+from ictlens.core.images import ImageLike
+from ictlens.core.interventions import FwdHooks
+from ictlens.methods.ict.fit import ICT
 from ictlens.viz.look import BLUES, SERIES, colour_axis, finish, token
 lazy from ictlens.models.hooked import HookedLVLM
 lazy from ictlens.models.inputs import Inputs

@@ -8,7 +8,7 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
-from ictlens.errors import InputError
+from ictlens.core.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 from transformers import GenerationConfig
 from transformers.utils import cached_file
 
-from ictlens.errors import InputError
+from ictlens.core.errors import InputError
+from ictlens.core.records import read_json
 from ictlens.models.qwen_vl.model import QwenVLConfig, QwenVLForConditionalGeneration
 from ictlens.models.qwen_vl.processor import END, TURN_END, TURN_START, QwenVLProcessor
-from ictlens.records import read_json
 
 
 def is_qwen_vl(published: dict[str, Any]) -> bool:

@@ -16,7 +16,7 @@ from transformers.conversion_mapping import register_checkpoint_conversion_mappi
 from transformers.core_model_loading import Chunk, WeightConverter, WeightRenaming
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ictlens.errors import InputError
+from ictlens.core.errors import InputError
 from ictlens.models.qwen_vl.vision import Visual
 
 

@@ -1,1 +1,0 @@
-"""Data sets, questions and scoring rules. Nothing here imports torch."""

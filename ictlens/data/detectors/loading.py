@@ -1,0 +1,33 @@
+"""A detector from its name."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoImageProcessor,
+    AutoModelForObjectDetection,
+    AutoModelForZeroShotObjectDetection,
+    AutoProcessor,
+)
+
+from ictlens.core.errors import loading
+from ictlens.data.boxes import Detector
+from ictlens.data.detectors.original_dino import OriginalGroundingDino
+from ictlens.data.detectors.pretrained import GroundingDino, ObjectDetector
+from ictlens.models.loading import default_device
+
+
+def load_detector(name: str | os.PathLike[str], *, threshold: float | None = None) -> Detector:
+    """A Grounding DINO or any other transformers object detector, by hub id or folder; or an original `.pth`."""
+    name = os.fspath(name)
+    options: dict[str, Any] = {} if threshold is None else {"threshold": threshold}
+    if name.lower().endswith(".pth"):
+        return OriginalGroundingDino(name, **options)
+    with loading(name):
+        if "grounding-dino" in AutoConfig.from_pretrained(name, trust_remote_code=False).model_type:
+            model = AutoModelForZeroShotObjectDetection.from_pretrained(name, dtype=torch.float32)
+            return GroundingDino(model.to(default_device()), AutoProcessor.from_pretrained(name), **options)
+        model = AutoModelForObjectDetection.from_pretrained(name, dtype=torch.float32)
+        return ObjectDetector(model.to(default_device()), AutoImageProcessor.from_pretrained(name), **options)

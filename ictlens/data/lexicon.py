@@ -1,0 +1,105 @@
+"""Which COCO objects a caption names."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from ictlens.core.errors import InputError
+from ictlens.core.records import read_text
+
+_WORDS = Path(__file__).with_name("coco_words.txt")
+_IRREGULAR = {"mice": "mouse", "geese": "goose", "children": "child", "oxen": "ox"}
+# "-es" is an ending only after some letters, or "manes" would be men and "skies" skis.
+_ENDINGS = (
+    ("s", ""),
+    *((f"{stem}es", stem) for stem in ("s", "x", "ch", "sh", "o")),
+    ("ies", "y"),
+    ("ves", "f"),
+    ("ves", "fe"),
+    ("men", "man"),
+)
+_ANIMALS = (
+    "bird",
+    "cat",
+    "dog",
+    "horse",
+    "sheep",
+    "cow",
+    "elephant",
+    "bear",
+    "zebra",
+    "giraffe",
+    "animal",
+    "cub",
+)
+# CHAIR's rules for two words that do not mean what each means alone.
+_PAIRS = {
+    **{f"{age} {animal}": animal for age in ("baby", "adult") for animal in _ANIMALS},
+    "passenger jet": "jet",
+    "passenger train": "train",
+    "bow tie": "tie",
+    "toilet seat": "toilet",
+    "home plate": "",
+    "train track": "",
+}
+
+
+class Mention(NamedTuple):
+    """An object's class, the singular of the word that named it, and that word's characters in the caption."""
+
+    name: str
+    word: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Lexicon:
+    """Words, and pairs of words, for each object class."""
+
+    classes: Mapping[str, str] = field(repr=False)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str] | None = None) -> Lexicon:
+        """A line per class: its name, then its other words, with commas between. None gives ictlens's own."""
+        lines = [
+            [" ".join(word.lower().split()) for word in re.split(r"[,;\t]", line) if word.strip()]
+            for line in read_text(path or _WORDS).splitlines()
+        ]
+        if not any(lines):
+            raise InputError(f"{path}: the word list is empty")
+        return cls({word: line[0] for line in lines for word in line})
+
+    def mentions(self, caption: str) -> list[str]:
+        """The class of each object word in a caption, in order and with repeats.
+
+        >>> Lexicon.load().mentions("Two women eat hot dogs by the train tracks, with a baby elephant.")
+        ['person', 'hot dog', 'elephant']
+        >>> Lexicon.load().mentions("Buses and benches under blue skies")
+        ['bus', 'bench']
+        """
+        return [mention.name for mention in self.find(caption)]
+
+    def find(self, caption: str) -> list[Mention]:
+        """The same, with where each stands."""
+        spans = list(re.finditer(r"[^\W\d_]+(?:-[^\W\d_]+)*", caption))
+        words, found, at = [span[0].lower() for span in spans], [], 0
+        while at < len(words):
+            pairs = _singulars(" ".join(words[at : at + 2])) if at + 1 < len(words) else ()
+            pair = next((form for form in pairs if form in _PAIRS or form in self.classes), None)
+            word = _PAIRS.get(pair, pair) if pair else next(filter(self.classes.get, _singulars(words[at])), "")
+            first, at = at, at + (2 if pair else 1)
+            if word in self.classes:
+                found.append(Mention(self.classes[word], word, spans[first].start(), spans[at - 1].end()))
+        has_toilet = any(mention.word == "toilet" for mention in found)
+        return [mention for mention in found if not (has_toilet and mention.word == "seat")]
+
+
+def _singulars(text: str) -> Iterator[str]:
+    """The text, then what its singular might be."""
+    yield text
+    yield _IRREGULAR.get(text, text)
+    yield from (text.removesuffix(ending) + singular for ending, singular in _ENDINGS if text.endswith(ending))

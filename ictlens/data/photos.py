@@ -1,0 +1,77 @@
+"""Photos with their objects, and checking the image files that data names."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from ictlens.core.errors import InputError
+from ictlens.core.files import seed_from
+from ictlens.core.images import Box
+from ictlens.core.photo_ids import ImageId
+
+_DECODERS = 4
+
+
+@dataclass(frozen=True)
+class Photo:
+    """An image file and what is known to be in it."""
+
+    image: Path
+    objects: Mapping[str, tuple[Box, ...]] = field(default_factory=dict)
+    """Each object that is present, with its boxes on the upright image (none if not located)."""
+    checked: frozenset[str] = field(default=frozenset(), repr=False)
+    """The objects that were looked for: those not in `objects` are known to be absent."""
+    source: str = field(default="", repr=False)
+    """The file and row that it came from, for error messages."""
+
+    @property
+    def labelled(self) -> bool:
+        """Whether anything is known about what is in it."""
+        return bool(self.objects or self.checked)
+
+    def lacks(self, name: str) -> bool:
+        """Whether the object is known to be absent."""
+        return name in self.checked and name not in self.objects
+
+
+class Pictured(Protocol):
+    """Anything about an image file."""
+
+    @property
+    def image(self) -> Path: ...
+    @property
+    def source(self) -> str: ...
+
+
+@contextmanager
+def located(source: str) -> Iterator[None]:
+    """Put a file and row in front of any `InputError` raised inside."""
+    try:
+        yield
+    except InputError as error:
+        if not source:
+            raise
+        raise InputError(f"{source}: {error}") from error.__cause__
+
+
+def pick(photos: Sequence[Photo], limit: int | None, seed: int) -> list[Photo]:
+    """A random `limit` of the photos, in their order. Which ones depends on their file names alone."""
+    chosen = set(sorted((photo.image for photo in photos), key=lambda image: seed_from(image.name, seed))[:limit])
+    return [photo for photo in photos if photo.image in chosen]
+
+
+def identify(samples: Iterable[Pictured]) -> dict[Path, ImageId]:
+    """The id of each sample's image. Raises at the first one that is missing or corrupt."""
+    sources: dict[Path, str] = {}
+    for sample in samples:
+        sources.setdefault(sample.image, sample.source)
+
+    def one(image: Path) -> ImageId:
+        with located(sources[image]):
+            return ImageId.of(image)
+
+    with ThreadPoolExecutor(_DECODERS) as pool:  # decoding lets go of the interpreter lock
+        return dict(zip(sources, pool.map(one, sources), strict=True))

@@ -1,0 +1,39 @@
+"""What a decoder is."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from ictlens.core.answers import Answer, Task
+from ictlens.core.interventions import Intervention
+lazy from ictlens.engine.scene import Scene
+
+type Replies = dict[tuple[int, int], Answer]
+"""By the index of the shift, then of the prompt."""
+
+
+class Request(NamedTuple):
+    """Every prompt about one photo, under every shift."""
+
+    scene: Scene
+    prompts: Sequence[str]
+    shifts: Sequence[Intervention | None]
+
+
+class Decoder(Protocol):
+    """A frozen dataclass, whose repr is recorded with its answers.
+
+    One that can share passes between photos also has `together(requests, task)`, which gives a `Replies` for each.
+    """
+
+    def __call__(
+        self, scene: Scene, prompts: Sequence[str], shifts: Sequence[Intervention | None], task: Task
+    ) -> Replies:
+        """Answer every prompt about one photo under every shift."""
+        ...
+
+
+def decode(decoder: Decoder, requests: Sequence[Request], task: Task) -> list[Replies]:
+    """The replies to each request."""
+    if hasattr(decoder, "together"):
+        return decoder.together(requests, task)
+    return [decoder(*request, task) for request in requests]

@@ -1,0 +1,189 @@
+"""Prefix sharing: an image is encoded and prefilled once, for all its prompts and shifts."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from PIL import Image
+from torch import Tensor
+
+from ictlens.core.errors import InputError
+from ictlens.core.files import digest
+from ictlens.core.heads import Site, hook_name
+from ictlens.core.interventions import Intervention
+from ictlens.engine.tree import Branch, Machine, TokenTree
+from ictlens.engine.vocabulary import Vocabulary
+from ictlens.models.families import ADDING_A_FAMILY
+from ictlens.models.hookable import Hookable
+from ictlens.models.inputs import PER_TOKEN, Inputs, Prompter
+from ictlens.models.parts import Parts, checksum, inputs_of
+from ictlens.models.run import Run
+
+type Suffix = tuple[int, ...]
+"""The tokens of a prompt that follow its last image token."""
+
+_TOKENS_PER_PASS = {"cpu": 512}  # attention in a packed row is quadratic, so long lists go in pieces
+
+
+class PrefixPath:
+    """Splits prompts about one image into the prefix that they share and a suffix each."""
+
+    def __init__(self, model: Hookable, parts: Parts, run: Run, prompter: Prompter) -> None:
+        if attached := list(model.list_hooks(dir="fwd")):
+            raise InputError(
+                f"the model has a hook on {attached[0]}, which would see many prompts packed into one row; "
+                f"call model.reset_hooks(), and pass steering as a method"
+            )
+        self.machine, self.prompter = Machine(model, parts, run), prompter
+        self.tokens_per_pass = _TOKENS_PER_PASS.get(parts.device.type, 2048)
+        self._shifts: dict[Intervention, Intervention | None] = {}
+        self._by_digest: dict[str, Intervention] = {}
+        self._suffixes: dict[tuple[str, str], Suffix] = {}
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.prompter.tokenizer, self.machine.parts.full.generation_config)
+
+    @cached_property
+    def signature(self) -> dict[str, Any]:
+        """All about the model that stored answers and activations depend on."""
+        image_processor = self.prompter.processor.image_processor.to_json_string()
+        return {
+            "weights": checksum(self.machine.parts.full),
+            "processor": digest(self.prompter.chat("", 1), image_processor)[:16],
+            "preprocessing": self.prompter.preprocessing,
+        }
+
+    @cached_property
+    def _image_end(self) -> str:
+        """How the processor ends an image's placeholder, from its last image token on."""
+        prompter = self.prompter
+        placeholder = prompter.processor.image_token
+        ids = prompter.process([placeholder], [[Image.new("RGB", (64, 64))]])["input_ids"][0].tolist()
+        return prompter.tokenizer.decode(ids[self._split(ids) - 1 :])
+
+    def _split(self, ids: list[int]) -> int:
+        return len(ids) - ids[::-1].index(self.prompter.image_token)
+
+    def suffix(self, prompt: str, reply: str = "") -> Suffix:
+        """A prompt's suffix, optionally followed by the start of a reply. It is the same for every image."""
+        if (prompt, reply) not in self._suffixes:
+            prompter = self.prompter
+            text = prompter.chat(prompt, 1, reply).replace(prompter.processor.image_token, self._image_end)
+            ids = prompter.tokenizer(text, **prompter.text_options(text), verbose=False)["input_ids"]
+            prompter.check_length(len(ids))
+            self._suffixes[prompt, reply] = tuple(ids[self._split(ids) :])
+        return self._suffixes[prompt, reply]
+
+    def canonical(self, shift: Intervention | None) -> Intervention | None:
+        """One checked object for equal shifts and None for a zero one, so that they agree exactly."""
+        if shift is not None and shift not in self._shifts:
+            shift.check(self.machine.model.id)
+            self._shifts[shift] = self._by_digest.setdefault(shift.digest, shift) if shift.heads else None
+        return shift and self._shifts[shift]
+
+    def margin(self, hidden: Float[Tensor, "row d_model"]) -> Float[Tensor, "row"]:
+        """log P(yes) - log P(no) after these final hidden states, on the CPU."""
+        return self.vocabulary.margin(self.machine.logits(hidden)).cpu()
+
+    def within_memory[T](self, work: Callable[[], T]) -> T:
+        """`work()`, with passes half as large from then on each time that memory runs out."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                exhausted = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+                if not exhausted or self.tokens_per_pass == 1:
+                    raise
+            self.tokens_per_pass //= 2
+
+    def prepare(self, image: Image.Image) -> Inputs:
+        """The model's inputs up to an image's last token, on the CPU."""
+        inputs = self.prompter("?", image)
+        ids = inputs["input_ids"][0].tolist()
+        split = self._split(ids)
+        if tuple(ids[split:]) != self.suffix("?") or self.suffix("?") == self.suffix("Why not?"):
+            raise InputError(f"this chat template does not put the image before the text; {ADDING_A_FAMILY}")
+        return Inputs({name: value[:, :split] if name in PER_TOKEN else value for name, value in inputs.items()})
+
+    def encode(self, inputs: Inputs) -> Prefix:
+        """Run the vision tower on what `prepare` returned, perhaps with its pixels changed."""
+        parts = self.machine.parts
+        inputs = inputs.placed(parts.device, parts.dtype)
+        with self.machine.running():
+            _, encoded = inputs_of(parts.decoder, lambda: parts.full(**inputs, use_cache=False))
+        return Prefix(self, encoded)
+
+
+class Prefix:
+    """One encoded image, ready to be continued."""
+
+    def __init__(self, path: PrefixPath, encoded: dict[str, Any]) -> None:
+        self.path, self._encoded = path, encoded
+
+    @cached_property
+    def _unsteered(self) -> TokenTree:
+        return TokenTree.prefill(self.path.machine, self._encoded)
+
+    def _tree(self, shift: Intervention | None) -> TokenTree:
+        if shift:
+            return TokenTree.prefill(self.path.machine, self._encoded, shift)
+        self._unsteered.rewind()
+        return self._unsteered
+
+    def passes(
+        self, suffixes: Sequence[Suffix], shifts: Sequence[Intervention | None], *, beside: Prefix | None = None
+    ) -> Iterator[tuple[TokenTree, dict[tuple[int, int], Branch]]]:
+        """Every pairing of shift and suffix, by their indices, in groups that one pass of a tree can take.
+
+        Last-token shifts share the prefix and all of a suffix but its last token. A shift at all positions
+        changes the prefix, and so shares the vision tower's work only. The prefix `beside` becomes the
+        tree's second root. Finish with a group before taking the next.
+        """
+        longest = max(map(len, suffixes), default=0)
+        self.path.prompter.check_length(self._encoded["inputs_embeds"].shape[1] + longest)
+        sharing: dict[Intervention | None, list[tuple[int, Intervention | None]]] = {}
+        for which, shift in enumerate(shifts):
+            shift = self.path.canonical(shift)
+            sharing.setdefault(shift if shift and shift.positions == "all" else None, []).append((which, shift))
+
+        for on_prefix, members in sharing.items():
+            tree = self._tree(on_prefix)
+            tree = TokenTree.joined([tree, beside._tree(on_prefix)])[0] if beside else tree
+            budget = max(1, self.path.tokens_per_pass // len(tree.roots))
+            size = min(budget, max(1, budget // (longest + len(members))) * len(members))
+            pairings = [
+                ((which, index), Branch(tree.roots[0], suffix, shift))
+                for index, suffix in enumerate(suffixes)
+                for which, shift in members
+            ]
+            for start in range(0, len(pairings), size):
+                tree.rewind()
+                yield tree, dict(pairings[start : start + size])
+
+    def read(self, suffixes: Sequence[Suffix], site: Site = "z") -> Float[Tensor, "suffix layer ..."]:
+        """Every layer's activation at each suffix's last token, on the CPU. No logits are computed."""
+        return self.read_with_hidden(suffixes, site)[0]
+
+    def read_with_hidden(
+        self, suffixes: Sequence[Suffix], site: Site = "z"
+    ) -> tuple[Float[Tensor, "suffix layer ..."], Float[Tensor, "suffix d_model"]]:
+        """The same, and what the vocabulary projection would get."""
+        names = [hook_name(site, layer) for layer in range(len(self.path.machine.parts.decoder.layers))]
+        kept, hidden = [], []
+        for tree, group in self.passes(suffixes, [None]):
+            growth = tree.grow(list(group.values()), keep=names)
+            kept.append(torch.stack(growth.kept, dim=1).cpu())
+            hidden.append(growth.hidden)
+        return torch.cat(kept), torch.cat(hidden)
+
+    def margins(
+        self, suffixes: Sequence[Suffix], shifts: Sequence[Intervention | None]
+    ) -> Float[Tensor, "shift suffix"]:
+        """log P(yes) - log P(no) after each suffix under each shift, on the CPU."""
+        margins = torch.empty(len(shifts), len(suffixes))
+        for tree, group in self.passes(suffixes, shifts):
+            margins[tuple(zip(*group, strict=True))] = self.path.margin(tree.grow(list(group.values())).hidden)
+        return margins

@@ -1,0 +1,56 @@
+"""One photo on the shared-prefix path: clean, or corrupted in any of the ways that methods use."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from jaxtyping import Bool
+from PIL import ImageFilter
+from torch import Tensor
+
+from ictlens.core.corruption import Corruption
+from ictlens.core.images import Box, ImageLike, open_image, painted
+from ictlens.engine.noise import Noiser
+from ictlens.engine.prefix import Prefix, PrefixPath
+
+_BLUR_RADIUS = 5
+
+
+class Scene:
+    """A photo, encoded at most once for each way of showing it."""
+
+    def __init__(self, path: PrefixPath, image: ImageLike, *, seed: int) -> None:
+        self.path, self.seed = path, seed
+        self.image = open_image(image)
+        self.inputs = path.prepare(self.image)
+        self._noised: dict[int, Prefix] = {}
+
+    @property
+    def is_image(self) -> Bool[Tensor, "pos"]:
+        """Which of the prefix's tokens are the image's."""
+        return self.inputs["input_ids"][0] == self.path.prompter.image_token
+
+    @cached_property
+    def clean(self) -> Prefix:
+        return self.path.encode(self.inputs)
+
+    @cached_property
+    def noiser(self) -> Noiser:
+        return Noiser(self.path.prompter, self.image, self.inputs, seed=self.seed)
+
+    def noised(self, step: int) -> Prefix:
+        """The whole photo under noise."""
+        if step not in self._noised:
+            self._noised[step] = self.corrupted(None, "noise", step)
+        return self._noised[step]
+
+    def shows(self, boxes: Sequence[Box]) -> bool:
+        """Whether the model sees any of these boxes, which a centre crop may have cut off."""
+        return bool(boxes) and bool(self.noiser.mask(boxes).any())
+
+    def corrupted(self, boxes: Sequence[Box] | None, corruption: Corruption, step: int) -> Prefix:
+        """The photo with noise on it or on `boxes`; for `blur`, blurred or with `boxes` blacked out."""
+        if corruption == "noise":
+            return self.path.encode(self.noiser(boxes, step))
+        if boxes is None:
+            return self.path.encode(self.path.prepare(self.image.filter(ImageFilter.GaussianBlur(_BLUR_RADIUS))))
+        return self.path.encode(self.path.prepare(painted(self.image, boxes, "black")))

@@ -1,0 +1,1 @@
+"""ICT: fitting, tuning, storing and transferring its shifts."""

@@ -1,0 +1,85 @@
+"""From prompts about labelled photos to a `Plus`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from ictlens.analysis.sparse import Probe, best_heads, sparse_logistic, sparse_ridge
+from ictlens.core.heads import ModelId
+from ictlens.core.interventions import Shift
+from ictlens.core.photo_ids import ImageId
+from ictlens.engine.prefix import Prefix, PrefixPath
+from ictlens.methods.plus.prompts import Lesson
+from ictlens.methods.plus.readout import Plus
+from ictlens.models.parts import gain, matrix
+
+_HEADS = 16
+_GATE_HEADS = 16
+_PENALTY = 30.0
+_GATE_PENALTY = 1.0
+_DAMPING = 1e-2
+
+
+@dataclass(frozen=True, eq=False)
+class Readings:
+    """What the model made of some lessons."""
+
+    lessons: Sequence[Lesson]
+    z: Float[Tensor, "lesson layer head d_head"]
+    margin: Float[Tensor, "lesson"]
+    slope: Float[Tensor, "photo"]
+    """How far `yes_direction` moved the margin of each photo's first lesson."""
+
+
+def yes_direction(path: PrefixPath) -> Shift:
+    """The shift of the last layer's heads that adds (yes less no) to the residual stream, and little else."""
+    parts, vocabulary = path.machine.parts, path.vocabulary
+    unembed = matrix(parts.full.get_output_embeddings(), parts.dtype).detach()
+    wanted = unembed[:, vocabulary.yes].float().mean(1) - unembed[:, vocabulary.no].float().mean(1)
+    wanted = wanted.cpu() * gain(parts.decoder.norm, parts.dtype).float().cpu()
+    w_o = matrix(parts.decoder.layers[-1].self_attn.o_proj, parts.dtype).detach().float().cpu()
+    gram = w_o @ w_o.T
+    solved = torch.linalg.solve(gram + _DAMPING * gram.diagonal().mean() * torch.eye(len(gram)), w_o @ wanted)
+    vectors = torch.zeros(path.machine.model.id.shape)
+    vectors[-1] = (solved / solved.norm()).view_as(vectors[-1])
+    return Shift(vectors)
+
+
+def read_lessons(prefix: Prefix, lessons: Sequence[Lesson], direction: Shift) -> dict[str, Tensor]:
+    """One photo's part of the `Readings`."""
+    suffixes = [prefix.path.suffix(lesson.text) for lesson in lessons]
+    z, hidden = prefix.read_with_hidden(suffixes)
+    length = float(z[0, -1].float().norm()) or 1.0  # a step of the heads' own size, which rounding cannot hide
+    up, down = prefix.margins(suffixes[:1], [length * direction, -length * direction])
+    return {"z": z.half(), "margin": prefix.path.margin(hidden), "slope": (up - down) / (2 * length)}
+
+
+def fit_plus(readings: Readings, direction: Shift, model: ModelId, seen: frozenset[ImageId]) -> Plus | None:
+    """None if the last layer's heads cannot move the answer."""
+    slope = float(readings.slope.mean())
+    if not slope > 0:
+        return None
+    kinds = [lesson.kind for lesson in readings.lessons]
+    gates = [_gate(readings.z, torch.tensor([each == kind for each in kinds])) for kind in ("presence", "description")]
+    weights, biases = zip(fit_correction(readings), *gates, strict=True)
+    return Plus(
+        torch.stack(weights, -1), torch.tensor(biases), Shift(direction.vectors / slope, model=model, seen=seen)
+    )
+
+
+def fit_correction(readings: Readings) -> Probe:
+    """The log-odds that the object is there, less the model's own margin; both as the best heads tell them."""
+    z, present = readings.z, torch.tensor([lesson.present for lesson in readings.lessons])
+    weight = torch.tensor([lesson.weight for lesson in readings.lessons])
+    heads = best_heads(z, present, weight, _HEADS)
+    odds, odds_bias = sparse_logistic(z, heads, present, weight, _PENALTY)
+    said, said_bias = sparse_ridge(z, heads, readings.margin, weight)
+    return odds - said, odds_bias - said_bias
+
+
+def _gate(z: Float[Tensor, "row layer head d_head"], label: Bool[Tensor, "row"]) -> Probe:
+    weight = torch.where(label, 1 / label.sum(), 1 / (~label).sum())
+    return sparse_logistic(z, best_heads(z, label, weight, _GATE_HEADS), label, weight, _GATE_PENALTY)

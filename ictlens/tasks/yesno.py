@@ -1,0 +1,103 @@
+"""Yes/no questions: how they are put, how replies are read, and POPE's metrics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from jaxtyping import Float
+
+from ictlens.core.answers import Answer, Task, parse_answer
+from ictlens.core.errors import InputError
+from ictlens.core.records import Record
+from ictlens.tasks.base import Item, Metrics, Scorer, Weights
+
+PROMPTS = {
+    "yes-no": " Please answer yes or no.",
+    "llava": "\nAnswer the question using a single word or phrase.",
+    "vcd": " Please answer this question with one word.",
+    "ict-release": "Please answer this question in one word.",
+    "none": "",
+}
+"""What follows a question, by name."""
+
+_LABELS = dict.fromkeys(("yes", "y", "true", "1"), True) | dict.fromkeys(("no", "n", "false", "0"), False)
+
+
+def check_prompt(prompt: str) -> None:
+    if prompt not in PROMPTS:
+        raise InputError(f"unknown prompt {prompt!r}; choose from {', '.join(PROMPTS)}")
+
+
+def label_of(row: Record) -> bool:
+    """A row's true answer."""
+    label = _LABELS.get(str(row.get("label", "answer")).strip().rstrip(".").lower())
+    if label is None:
+        raise row.error(f"the label must be yes or no, not {row.get('label', 'answer')!r}")
+    return label
+
+
+class YesNoScorer(Scorer):
+    """Yes is the positive class. A reply that is neither yes nor no is wrong."""
+
+    headline: ClassVar[tuple[str, ...]] = ("accuracy", "f1", "auroc")
+    parse = staticmethod(parse_answer)
+
+    def __init__(self, items: Sequence[Question], answers: Sequence[Answer]) -> None:
+        super().__init__(items, answers)
+        said = [self.parse(answer.text) for answer in answers]
+        self._truth = np.array([item.label for item in items], dtype=bool)
+        self._yes = np.array([word is True for word in said])
+        self._parsed = np.array([word is not None for word in said])
+        self.right = self._parsed & (self._yes == self._truth)
+        margins = [answer.margin for answer in answers if answer.margin is not None]
+        self._margins = np.array(margins) if len(margins) == self.n and 0 < self._truth.sum() < self.n else None
+
+    def row(self) -> dict[str, Any]:
+        return {**super().row(), "unparsed": int((~self._parsed).sum())}
+
+    def weighted(self, weights: Weights) -> Metrics:
+        total, positives, said_yes = weights.sum(1), weights @ self._truth, weights @ self._yes
+        hits = weights @ (self._truth & self._yes)
+        metrics = {
+            "accuracy": weights @ self.right / total,
+            "precision": hits / np.maximum(said_yes, 1),
+            "recall": hits / np.maximum(positives, 1),
+            "f1": 2 * hits / np.maximum(said_yes + positives, 1),
+            "yes_ratio": said_yes / total,
+            "parsed": weights @ self._parsed / total,
+        }
+        if self._margins is not None:
+            metrics["auroc"] = _auroc(self._margins, self._truth, weights)
+        return metrics
+
+
+def _auroc(margins: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> Float[np.ndarray, "draw"]:
+    """The chance that a yes question outscores a no question; NaN for a draw with only one kind."""
+    order = np.argsort(margins[~truth])
+    negatives = margins[~truth][order]
+    below = np.pad(weights[:, ~truth][:, order].cumsum(1), ((0, 0), (1, 0)))
+    beaten = below[:, negatives.searchsorted(margins[truth], "left")]
+    not_ahead = below[:, negatives.searchsorted(margins[truth], "right")]
+    wins = (weights[:, truth] * (beaten + not_ahead) / 2).sum(1)
+    with np.errstate(invalid="ignore"):
+        return wins / (weights[:, truth].sum(1) * below[:, -1])
+
+
+@dataclass(frozen=True)
+class Question(Item):
+    """A yes/no question with its true answer."""
+
+    task: ClassVar[Task] = Task(max_new_tokens=10, yes_no=True, noise_step=999)
+    scorer: ClassVar[type[Scorer]] = YesNoScorer
+
+    label: bool
+
+    def prompt(self, instruction: str) -> str:
+        """The question and the instruction, unless it ends in one of the known instructions already."""
+        if self.text.endswith(tuple(words.strip() for words in PROMPTS.values() if words)):
+            return self.text
+        return self.text + PROMPTS[instruction]
+
+    def row(self, image: str) -> dict[str, Any]:
+        return {**super().row(image), "label": "yes" if self.label else "no"}

@@ -1,0 +1,55 @@
+"""The explorer's model: one photo and prompt at a time, with the image encoded once."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ictlens.analysis.causal import margin_gradient
+from ictlens.core.answers import Task
+from ictlens.core.heads import Head
+from ictlens.core.images import ImageLike
+from ictlens.core.interventions import Intervention
+from ictlens.engine.scene import Scene
+from ictlens.evaluation.ask import replies
+from ictlens.methods.ict.fit import ICT
+from ictlens.methods.plus.objects import Said
+from ictlens.models.geometry import token_boxes
+from ictlens.viz.photos import attention_density
+lazy from ictlens.models.hooked import HookedLVLM
+
+_OPEN, _YES_NO = Task(max_new_tokens=32), Task(max_new_tokens=4, yes_no=True)
+
+
+class Live:
+    """Call `show`, then `ask`; the rest is about that photo and prompt."""
+
+    def __init__(self, model: HookedLVLM, ict: ICT) -> None:
+        ict.model.require(model.id)
+        self._model, self._plus = model, ict.plus
+        self._path = model.shared_prefix(ict.origin.preprocessing)
+
+    def show(self, image: ImageLike) -> None:
+        self.scene = Scene(self._path, image, seed=0)
+        self._boxes = token_boxes(self._path.prompter, self._model.parts.core, self.scene.image)
+
+    def ask(self, prompt: str) -> None:
+        self._prompt, self._task = prompt, _OPEN
+        self.plain = self.answer(None)
+        if self.plain.p_yes is not None:
+            self._task = _YES_NO
+            self.plain = self.answer(None)
+        suffix, names = self._path.suffix(prompt), [block.attn.hook_pattern.name for block in self._model.blocks]
+        tree, group = next(self.scene.clean.passes([suffix], [None]))
+        patterns = torch.cat(tree.grow(list(group.values()), keep=names).kept).float().cpu()
+        is_image = self.scene.is_image
+        self._attention = patterns[..., : len(is_image)][..., is_image]
+        self.gradient = margin_gradient(self.scene.clean, suffix)
+
+    def answer(self, shift: Intervention | None) -> Said:
+        self._model.shared_prefix()  # refuses hooks that were added since the widget was made
+        return replies(self.scene, self._prompt, [shift], self._plus, self._task)[0]
+
+    def attention(self, head: Head) -> tuple[float, Float[Tensor, "row column"]]:
+        """The share of a head's attention that is on the image, from the last prompt token, and where it lies."""
+        weights = self._attention[head]
+        return float(weights.sum()), attention_density(weights, self._boxes, self.scene.image.size)

@@ -1,0 +1,95 @@
+"""A fit with its results, or a comparison, as one HTML file that opens with no network and no Python."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ictlens import viz
+from ictlens.core.errors import InputError
+from ictlens.core.page import Page
+from ictlens.core.records import read_records
+from ictlens.core.tables import Table
+from ictlens.evaluation.comparison import Comparison
+from ictlens.evaluation.results import Results, cell
+from ictlens.methods.ict.fit import ICT
+from ictlens.tasks.answer_files import to_answer
+from ictlens.viz.grids import SHOWN
+
+type _Path = str | os.PathLike[str]
+
+_EXAMPLES = 8
+_MOST_METHODS = 12  # more than these are a sweep, whose rows the curves show
+_MATCHES = 10
+
+
+def write_report(out: _Path, steering: ICT | _Path, *results: Results | _Path) -> None:
+    """Write the page for a fit (or steering file) and any number of results (or their folders).
+
+    A folder also gives examples: the questions on which its methods differ most.
+    """
+    ict = steering if isinstance(steering, ICT) else ICT.load(steering)
+    loaded = [(each, None) if isinstance(each, Results) else (Results.load(each), Path(each)) for each in results]
+    page = Page(f"ICT on {ict.model.name}")
+    page.verbatim(repr(ict))
+    for each, folder in loaded:
+        page.heading(f"Results: {folder.name}" if folder else "Results")
+        _results(page, each)
+        for table in _examples(folder) if folder else ():
+            page.table(table)
+    page.heading("Heads")
+    for show in SHOWN:
+        page.figure(viz.head_heatmap(ict, show=show))
+    page.figure(viz.head_activations(ict, ict.object.top_heads(1)[0]))
+    if trials := ict.tuning.trials:
+        page.heading("Tuning")
+        rows = [
+            [f"{row['alpha']:g}", str(row["top_k"]), *(cell(row, name) for name in ("accuracy", "auroc", "yes_ratio"))]
+            for row in trials
+        ]
+        page.table(Table("Each setting on the held-back photos", ["alpha", "K", "accuracy", "AUROC", "yes"], rows))
+    page.save(Path(out))
+
+
+def _results(page: Page, results: Results) -> None:
+    swept = dict.fromkeys(row["benchmark"] for row in results.rows if row["method"].startswith("alpha="))
+    for benchmark in swept:
+        page.figure(viz.sweep_curves(results, benchmark=benchmark))
+    for metric in () if swept else ("accuracy", "auroc", "chair_s"):
+        with suppress(InputError):  # these results have no such interval
+            page.figure(viz.method_gains(results, metric=metric))
+    if any("accuracy_plus" in row for row in results.rows):
+        page.figure(viz.mme_radar(results))
+    page.results(results)
+
+
+def _examples(folder: Path) -> Iterator[Table]:
+    for questions in sorted(folder.glob("answers/*/_questions.jsonl")):
+        files = [file for file in sorted(questions.parent.glob("*.jsonl")) if file != questions]
+        if not 0 < len(files) <= _MOST_METHODS:
+            continue
+        replies = [{row.get("question_id"): to_answer(row).text for row in read_records(file)[1:]} for file in files]
+        rows = [
+            [f"{row.get('image')}\n{row.get('text')}", str(row.fields.get("label", ""))]
+            + [each.get(row.get("question_id"), "") for each in replies]
+            for row in read_records(questions)
+        ]
+        rows.sort(key=lambda row: -len({reply.lower().rstrip(".") for reply in row[2:]}))
+        title = f"{questions.parent.name}: where the methods differ most"
+        yield Table(title, ["question", "truth", *(file.stem for file in files)], rows[:_EXAMPLES], prose=True)
+
+
+def write_comparison(out: _Path, comparison: Comparison) -> None:
+    """Write the page for what `compare` returned."""
+    page = Page(f"Shift vectors of {' and '.join(comparison.fits)}")
+    page.text("Two models' heads share no basis, so every measure stands beside what chance alone gives.")
+    for index, pair in enumerate(comparison.pairs):
+        page.table(pair.table())
+        if pair.cka is not None:
+            page.figure(viz.cka_heatmap(comparison, pair=index))
+            rows = [[str(first), str(second), f"{value:.3f}"] for first, second, value in pair.matches[:_MATCHES]]
+            page.table(Table("The closest pairs of heads", [*pair.names, "CKA"], rows))
+    page.figure(viz.depth_curves(comparison))
+    page.figure(viz.shift_map(comparison))
+    page.figure(viz.shift_map(comparison, method="pca"))
+    page.save(Path(out))

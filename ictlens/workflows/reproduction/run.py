@@ -1,0 +1,205 @@
+"""Running the paper's experiments, under its protocol and under ours."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ictlens import viz
+from ictlens.core.files import remember, resumable
+from ictlens.core.page import Page
+from ictlens.core.processes import from_main
+from ictlens.core.tables import Table
+from ictlens.data.detectors.loading import load_detector
+from ictlens.data.photos import pick
+from ictlens.evaluation.evaluate import evaluate
+from ictlens.evaluation.folder import Folder
+from ictlens.evaluation.sweep import sweep
+from ictlens.methods.ict.fit import ICT
+from ictlens.methods.registry import PLUS, WITH_STEERING, Method, named
+from ictlens.models.hooked import HookedLVLM
+from ictlens.tasks.pope import photos_of
+from ictlens.workflows.reproduction import paper, tables
+from ictlens.workflows.reproduction.latency import measure_latency
+from ictlens.workflows.reproduction.plan import CALIBRATION, Plan
+from ictlens.workflows.sample_data import holds_samples
+
+_FEWEST_FIT_PHOTOS = 8
+_TIMED_PHOTOS = 5
+
+
+@dataclass(frozen=True)
+class _Protocol:
+    title: str
+    name: str
+    about: str
+    fit: dict[str, Any]
+    baselines: tuple[str, ...]
+
+
+_PAPER = _Protocol(
+    "the paper's protocol",
+    "paper",
+    "fitted on POPE COCO-random's own photos with a detector's boxes, tuned over the paper's grid, asked with "
+    "VCD's prompt, tested on all photos including the fitted ones, beside sampled baselines",
+    {"grid": "paper", "prompt": "vcd"},
+    ("sampled", "vcd+sampled", "opera"),
+)
+_OURS = _Protocol(
+    "our protocol",
+    "disjoint",
+    "fitted and tuned on other COCO photos, over a grid scaled to the model, asked for a yes or no, beside "
+    "greedy baselines too",
+    {},
+    ("sampled", "vcd", "vcd+sampled", "opera"),
+)
+
+
+def reproduce(
+    model: HookedLVLM,
+    plan: Plan,
+    out: Path,
+    *,
+    limit: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> list[Table | str]:
+    """Tables 1 to 3, MME and the sweep. Writes `out`/index.html, and returns the tables and notes in it.
+
+    `limit` caps the photos per benchmark and per fit (a fit gets at least 8). The same call resumes.
+    """
+    plan.require()
+    other = plan.transfer_from and ICT.load(plan.transfer_from)
+    if other:
+        other.shift(transfer=True).check(model.id)
+    folder, run = Folder(out), _Run(model, plan, out, limit, seed, progress)
+    with folder.held({**model.shared_prefix().signature, "limit": str(limit), "seed": seed, "detector": plan.detector}):
+        run.preamble()
+        run.fit(folder)
+        run.pope()
+        if plan.inputs.mme:
+            run.mme()
+        if other and "transfer" not in plan.inputs.missing:
+            run.transfer(other)
+        run.sweep()
+        run.latency()
+        run.page.save(out / "index.html")
+    return run.printed
+
+
+def _plus(options: dict[str, Any]) -> list[str]:
+    return [PLUS] if options["steering"].plus else []
+
+
+class _Run:
+    """The experiments. Each adds its part to the page and to what is printed."""
+
+    def __init__(self, model: HookedLVLM, plan: Plan, out: Path, limit: int | None, seed: int, progress: bool) -> None:
+        self.model, self.plan, self.inputs, self.out = model, plan, plan.inputs, out
+        self.limit, self.seed, self.progress = limit, seed, progress
+        self.page = Page(f"ICT reproduced on {model.cfg.model_name}")
+        self.printed: list[Table | str] = []
+        self.fits: list[tuple[_Protocol, ICT]] = []
+
+    def _show(self, *things: Table | str) -> None:
+        for thing in things:
+            if isinstance(thing, Table):
+                self.page.table(thing)
+            else:
+                self.page.text(thing)
+        self.printed += things
+
+    def _each(self, what: str) -> Iterator[tuple[_Protocol, dict[str, Any]]]:
+        """Each protocol that has a fit, with the options that evaluate it."""
+        shared = {"limit": self.limit, "seed": self.seed, "progress": self.progress}
+        for protocol, ict in self.fits:
+            yield (
+                protocol,
+                {"steering": ict, "protocol": protocol.name, "out": self.out / protocol.name / what, **shared},
+            )
+
+    def preamble(self) -> None:
+        if (samples := holds_samples(self.plan.data)) or self.limit:
+            size = "sample photos, not POPE's" if samples else f"at most {self.limit} photos per benchmark"
+            caveat = f"A quick run on {size}: it checks the mechanics, and is no result."
+            self.page.text(caveat, notice=True)
+            self.printed.append(caveat)
+        self._show(*(f"Left out, {name}: {why}." for name, why in self.inputs.missing.items()))
+
+    def fit(self, folder: Folder) -> None:
+        """Each protocol's steering, read back if an earlier run finished it."""
+        self.page.heading("The fits")
+        calibration = photos_of(self.inputs.pope.get(CALIBRATION, []))
+        for protocol, photos in ((_PAPER, calibration), (_OURS, self.inputs.fit_photos)):
+            if not photos:
+                continue
+            file = self.out / protocol.name / "steering.safetensors"
+            if not from_main(file.exists):
+                photos = pick(photos, self.limit and max(self.limit, _FEWEST_FIT_PHOTOS), self.seed)
+                options = {"seed": self.seed, "progress": self.progress, **protocol.fit}
+                if protocol is _PAPER:
+                    options["detector"] = load_detector(self.plan.detector)
+                folder.begin()  # only now, so that a detector that will not load can still be changed
+                with resumable(file) as checkpoint:
+                    ICT.fit(self.model, photos, checkpoint=checkpoint, **options).save(file)
+            ict = from_main(partial(ICT.load, file))
+            self.fits.append((protocol, ict))
+            self._show(f"Under {protocol.title}, ICT is {protocol.about}. Tuned setting: {ict.setting}.")
+            self.page.figure(viz.head_heatmap(ict))
+
+    def pope(self) -> None:
+        self.page.heading("POPE (Table 1)")
+        questions = self.inputs.pope.values()
+        results = {
+            protocol.title: evaluate(
+                self.model, questions, methods=[*WITH_STEERING, *_plus(options), *protocol.baselines], **options
+            )
+            for protocol, options in self._each("pope")
+        }
+        self._show(*tables.pope_tables("Table 1", results))
+        for title, each in results.items():
+            self.printed += [f"Under {title}, {verdict}" for verdict in each.verdicts()]
+            self.page.heading(f"POPE in full, under {title}")
+            self.page.results(each)
+
+    def mme(self) -> None:
+        self.page.heading("MME (Figure 3)")
+        for protocol, options in self._each("mme"):
+            results = evaluate(
+                self.model, self.inputs.mme, methods=["ict", *_plus(options), *protocol.baselines[:2]], **options
+            )
+            self._show(tables.mme_table(protocol.title, results))
+            self.page.figure(viz.mme_radar(results))
+        self._show(paper.MME_NOTE)
+
+    def transfer(self, other: ICT) -> None:
+        self.page.heading("Transfer (Table 3)")
+        shift = other.shift(transfer=True)
+        borrowed = [Method("transfer", shift), Method("transfer-random", shift.randomised(seed=self.seed))]
+        gqa = [questions for name, questions in self.inputs.pope.items() if name.startswith("gqa")]
+        results = {
+            protocol.title: evaluate(self.model, gqa, methods=["ict", *borrowed], **options)
+            for protocol, options in self._each("transfer")
+        }
+        self._show(f"Steering from {other.model} at {other.setting}, beside a random shift of its size.")
+        self._show(*tables.pope_tables("Table 3", results))
+
+    def sweep(self) -> None:
+        self.page.heading("Strength and number of heads (Figure 6)")
+        for protocol, options in self._each("sweep"):
+            self.page.text(f"Under {protocol.title}:")
+            self.page.figure(viz.sweep_curves(sweep(self.model, next(iter(self.inputs.pope.values())), **options)))
+        self._show(paper.SWEEP_NOTE)
+
+    def latency(self) -> None:
+        self.page.heading("Latency (Table 2)")
+        ict = self.fits[-1][1]
+        if not ict.shift().heads:  # tuning chose no steering, which would time nothing
+            ict = replace(ict, setting=ict.grid()[0])
+        methods = [named(name, ict, transfer=False, seed=self.seed) for name in paper.LATENCY_MS]
+        images = list(dict.fromkeys(question.image for question in next(iter(self.inputs.pope.values()))))
+        images, device = images[: self.limit][:_TIMED_PHOTOS], str(self.model.cfg.device)
+        path = self.model.shared_prefix()
+        work = partial(measure_latency, path, methods, images, paper.LATENCY_TOKENS, progress=self.progress)
+        self._show(tables.latency_table(from_main(partial(remember, self.out / "latency", device, work)), device))

@@ -1,0 +1,186 @@
+"""`ictlens data` against a server on this machine, and `ictlens reproduce` on what it fetched."""
+
+import hashlib
+import io
+import json
+import threading
+import zipfile
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import qwen_vl_reference
+import tiny
+import torch
+from conftest import write_coco
+from layouts import write_hub_copy, write_mme
+
+from ictlens import ICT, InputError, build_questions, load_coco
+from ictlens.core.files import digest
+from ictlens.core.images import Box
+from ictlens.core.records import read_records
+from ictlens.data import download
+from ictlens.data.fetch import fetch
+from ictlens.data.sources import SUBSETS, Sources
+from ictlens.tasks.mme import PRESETS
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, start = self.server, int(self.headers.get("Range", "bytes=0-")[6:-1])
+        server.log.append((self.path, start))
+        fault = server.faults[self.path].pop(0) if server.faults.get(self.path) else None
+        if self.path not in server.files or fault == "busy":
+            return self.send_error(503 if fault else 404)
+        start = 0 if fault == "no ranges" else start
+        body = server.files[self.path][start:]
+        self.send_response(206 if start else 200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write({"cut": body[: len(body) // 2], "garbled": body[::-1]}.get(fault, body))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """Twenty COCO photos, of which the questions name nine, and three GQA photos in a folder."""
+    monkeypatch.setattr(download, "_WAITS", (0, 0, 0))
+    coco = write_coco(tmp_path / "coco", 20, seed=2, name="COCO_val2014_{:012}.jpg")
+    gqa = write_coco(tmp_path / "gqa", 3, seed=3, name="{}.jpg")
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as files:
+        files.write(tmp_path / "coco" / "instances.json", "annotations/instances_val2014.json")
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.log, server.faults, root = [], {}, f"http://127.0.0.1:{server.server_port}"
+    server.files = {f"/val2014/{photo.image.name}": photo.image.read_bytes() for photo in coco}
+    server.files["/annotations/annotations_trainval2014.zip"] = archive.getvalue()
+    server.sources = Sources(root, root, hashlib.sha256(archive.getvalue()).hexdigest(), {})
+    for subset in SUBSETS:
+        source, _, sampling = subset.split("_")
+        questions = build_questions({"coco": coco[:8], "aokvqa": coco[6:9], "gqa": gqa}[source], sampling=sampling)
+        rows = [question.row(question.image.name) for question in questions]
+        server.files[server.sources.questions(subset).removeprefix(root)] = json.dumps(rows).encode()
+        server.sources.question_digests[subset] = digest([[row["image"], row["text"], row["label"]] for row in rows])
+    options = {"gqa": tmp_path / "gqa" / "images", "fit_photos": 8, "sources": server.sources, "progress": False}
+    server.fetch = lambda **changes: fetch(tmp_path / "data", **options | changes)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def names(folder):
+    return {path.name for path in folder.iterdir()}
+
+
+def test_it_fetches_just_what_is_named_and_other_photos_to_fit_on(site, tmp_path):
+    site.fetch()
+    data = tmp_path / "data"
+    fitted = {photo.image.name for photo in load_coco(data / "fit" / "instances.json", data / "fit" / "images")}
+    assert [len(each) for each in (names(data / "pope"), names(data / "val2014"), names(data / "gqa"), fitted)] == [
+        9,
+        9,
+        3,
+        8,
+    ]
+    assert not fitted & names(data / "val2014")
+    assert len(site.log) == 9 + 9 + 1 + 8
+    site.fetch()
+    assert len(site.log) == 27
+
+
+@pytest.mark.parametrize("faults", [["busy", "busy"], ["cut", "cut"], ["cut", "no ranges"], ["garbled"]], ids=str)
+def test_it_retries_resumes_and_checks(site, tmp_path, faults):
+    paths = [
+        "/annotations/annotations_trainval2014.zip",
+        "/val2014/COCO_val2014_000000000001.jpg",
+        "/coco/coco_pope_random.json",
+    ]
+    site.faults = {path: list(faults) for path in paths}
+    site.fetch()
+    for path in paths:
+        assert next((tmp_path / "data").rglob(path.split("/")[-1])).read_bytes() == site.files[path]
+        starts = [start for asked, start in site.log if asked == path]
+        assert len(starts) == len(faults) + ("no ranges" not in faults)
+        assert starts[1] == (len(site.files[path]) // 2 if faults[0] == "cut" else 0)
+
+
+def test_a_wrong_or_missing_file_is_named_and_never_kept(site, tmp_path):
+    with pytest.raises(InputError, match=r"trainval2014\.zip: its SHA-256"):
+        site.fetch(sources=replace(site.sources, annotations_sha256="0"))
+    assert not names(tmp_path / "data" / "fit")
+    del site.files["/annotations/annotations_trainval2014.zip"]
+    with pytest.raises(InputError, match="HTTP 404"):
+        site.fetch()
+    (tmp_path / "gqa" / "images" / "2.jpg").unlink()
+    with pytest.raises(InputError, match=r"lacks 1 of the GQA photos, such as 2\.jpg"):
+        site.fetch(parts=["gqa"])
+
+
+def test_gqa_comes_from_a_hub_copy(site, tmp_path):
+    rows = [{"id": path.stem, "image": path.read_bytes()} for path in (tmp_path / "gqa" / "images").iterdir()]
+    copy = write_hub_copy(
+        tmp_path / "hub", [{**rows[0], "id": "unwanted"}, *rows], config="val_balanced_images", split="val"
+    )
+    site.fetch(parts=["gqa"], gqa=copy)
+    assert {path.stem: path.read_bytes() for path in (tmp_path / "data" / "gqa").iterdir()} == {
+        row["id"]: row["image"] for row in rows
+    }
+
+
+def test_the_digests_are_those_of_popes_files(shared):
+    for subset, expected in Sources().question_digests.items():
+        rows = read_records(shared / "pope" / f"{subset}.json")
+        assert digest([[row.get(name) for name in ("image", "text", "label")] for row in rows]) == expected
+
+
+def test_a_dry_run_lists_what_is_missing_and_writes_nothing(site, cli, tmp_path):
+    command = ["reproduce", "--model", "some/model", "--data", tmp_path / "data", "--out", tmp_path / "out"]
+    assert "run `ictlens data`" in cli(*command, status=2)
+    site.fetch(parts=["pope"])
+    lines = cli(*command, "--dry-run").splitlines()
+    assert [line.split()[0] for line in lines] == ["found"] * 6 + ["missing"] * 6 + ["needed"] * 2
+    assert not (tmp_path / "out").exists()
+
+
+class Central:
+    """Finds everything in the middle."""
+
+    name, key, vocabulary = "central", None, ()
+
+    def detect(self, images, names):
+        return [dict.fromkeys(wanted, (Box(12, 12, 30, 30),)) for wanted in names]
+
+
+@pytest.mark.parametrize("kind", ["llava", "qwen_vl"])
+def test_reproduce_runs_to_the_end_and_resumes(site, cli, tmp_path, monkeypatch, photos, kind):
+    site.fetch()
+    write_mme(tmp_path / "data" / "mme", PRESETS["paper"])
+    monkeypatch.setattr("ictlens.workflows.reproduction.run.load_detector", lambda name: Central())
+    if kind == "llava":
+        tiny.save(tiny.build(kind), tmp_path / "model")
+    else:
+        qwen_vl_reference.write_checkpoint(tmp_path / "model")
+    ICT.fit(tiny.build(kind, tmp_path / "other", seed=1), photos[:4], progress=False).at(alpha=1).save(
+        tmp_path / "other.safetensors"
+    )
+    command = ["reproduce", "--model", tmp_path / "model", "--data", tmp_path / "data", "--out", tmp_path / "out"]
+    command += ["--transfer-from", tmp_path / "other.safetensors", "--limit"]
+
+    printed = cli(*command, 1)
+    assert printed.count("Table 1, ") == 9 and printed.count("Table 3, ") == 3 and printed.count("MME, ") == 2
+    assert "90.11 / 90.03" in printed and "85.10 / 83.27" in printed and "5717 (x3.97)" in printed
+    assert "Left out" not in printed and "is no result" in printed
+    fitted, tested = (
+        ICT.load(tmp_path / "out" / "disjoint" / "steering.safetensors"),
+        names(tmp_path / "data" / "val2014"),
+    )
+    assert not {image.name for image in fitted.origin.fit_images} & tested
+    assert {
+        image.name for image in ICT.load(tmp_path / "out" / "paper" / "steering.safetensors").origin.fit_images
+    } <= tested
+
+    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")  # no pass of the model is left to run
+    assert cli(*command, 1) == printed
+    assert "an earlier run had limit" in cli(*command, 2, status=2)

@@ -1,0 +1,45 @@
+"""What released versions wrote must open, whole, in every later one. Never rewrite the files in tests/stored."""
+
+from pathlib import Path
+
+import pytest
+
+from ictlens import ICT, Results, score_files, write_report
+
+FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
+FORMAT_2 = FORMAT_1.with_name("format-2")
+
+
+def test_a_steering_file_of_format_1():
+    ict = ICT.load(FORMAT_1 / "steering.safetensors")
+    assert (float(ict.shift().vectors.norm()), ict.tuning.yes_bias) == pytest.approx((1.97191, -0.25679), abs=1e-5)
+    assert ict.image.top_heads(2) == [(2, 2), (0, 1)]
+    assert (len(ict.origin.fit_images), len(ict.origin.tuning_images), len(ict.object.trusted)) == (6, 2, 6)
+
+
+def test_a_results_folder_of_format_1():
+    results, answers = Results.load(FORMAT_1 / "results"), FORMAT_1 / "results" / "answers" / "random"
+    assert "56.2 [50.0, 68.8]" in str(results)
+    assert score_files(answers / "_questions.jsonl", answers / "ict.jsonl")[0]["f1"] == results.row("ict")["f1"]
+
+
+def test_format_1_has_no_plus_and_survives_being_saved_again(tmp_path):
+    old = ICT.load(FORMAT_1 / "steering.safetensors")
+    old.save(tmp_path / "again")
+    new = ICT.load(tmp_path / "again")
+    assert (new.plus, new.image.floor, new.origin, new.shift().digest) == (None, None, old.origin, old.shift().digest)
+    write_report(tmp_path / "report.html", old, FORMAT_1 / "results")
+    assert "56.2 [50.0, 68.8]" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_steering_file_of_format_2_and_its_results():
+    ict, results = ICT.load(FORMAT_2 / "steering.safetensors"), Results.load(FORMAT_2 / "results")
+    assert (ict.plus.digest, ict.plus.held_back["auroc"]) == ("f97f9035de6dc996", 0.75)
+    assert (ict.image.floor, results.row("ict-plus")["auroc"]) == pytest.approx((0.69048, 0.44983), abs=1e-5)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("smolvlm-256m", (30, 9, 64)), ("SmolVLM-500M", (32, 15, 64))])
+def test_a_shipped_fit_and_its_results_open_by_name(name, shape):
+    ict, row = ICT.load(name), Results.load(name).row("ict", "balanced")
+    assert ict.plus.shift.vectors.shape == shape and name.lower() in ict.model.name.lower()
+    assert (row["alpha"], row["top_k"]) == (ict.setting.alpha, ict.setting.top_k)
