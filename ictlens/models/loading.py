@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
 
+from ictlens.core.devices import default_device
 from ictlens.core.errors import InputError, first_line, loading
 from ictlens.models.parts import require_vision
 from ictlens.models.qwen_vl import checkpoint
@@ -17,14 +18,6 @@ _WEIGHT_PROCESSING = (
     "fold_value_biases",
     "refactor_factored_attn_matrices",
 )
-
-
-def default_device() -> torch.device:
-    """An accelerator if there is one; under `accelerate launch`, this process's own."""
-    device = torch.accelerator.current_accelerator(check_available=True)
-    if device and "LOCAL_RANK" in os.environ:
-        return torch.device(device.type, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
-    return device or torch.device("cpu")
 
 
 def load(name: str | os.PathLike[str], *, dtype: Any, device: Any, device_map: Any, **options: Any) -> tuple[Any, Any]:

@@ -12,11 +12,11 @@ from transformers import (
     AutoProcessor,
 )
 
+from ictlens.core.devices import default_device
 from ictlens.core.errors import loading
 from ictlens.data.boxes import Detector
 from ictlens.data.detectors.original_dino import OriginalGroundingDino
 from ictlens.data.detectors.pretrained import GroundingDino, ObjectDetector
-from ictlens.models.loading import default_device
 
 
 def load_detector(name: str | os.PathLike[str], *, threshold: float | None = None) -> Detector:

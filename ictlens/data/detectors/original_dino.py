@@ -16,9 +16,9 @@ from torch import Tensor
 from torchvision.transforms import v2
 from transformers import BertConfig, BertModel
 
+from ictlens.core.devices import default_device
 from ictlens.core.errors import InputError, first_line, loading
 from ictlens.data.detectors.pretrained import PhraseDetector
-from ictlens.models.loading import default_device
 
 _SWIN_B_WIDTH = 128
 _PIXELS = v2.Compose(

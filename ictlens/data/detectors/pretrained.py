@@ -10,11 +10,11 @@ from torch import Tensor
 from torchvision.ops import box_convert
 
 from ictlens.core.errors import InputError
+from ictlens.core.files import digest
+from ictlens.core.hashing import tensor_hashes
 from ictlens.core.images import Box, open_image
 from ictlens.data.boxes import Found, only
 from ictlens.data.lexicon import Lexicon
-from ictlens.engine.kernels import fast_kernels
-from ictlens.models.parts import checksum
 
 _MAX_TEXT_TOKENS = 256
 
@@ -36,13 +36,15 @@ class ObjectDetector:
     def __init__(self, model: Any, processor: Any, *, threshold: float = 0.7) -> None:
         self._model, self._processor, self._threshold = model.eval(), processor, threshold
         self.name: str = model.name_or_path
-        self.key: str | None = f"{checksum(model)} {processor.to_json_string()} {threshold}"
+        self.key: str | None = (
+            f"{digest(tensor_hashes(model.state_dict().values()))} {processor.to_json_string()} {threshold}"
+        )
         self._labels = {index: label.lower() for index, label in model.config.id2label.items()}
         self.vocabulary: Sequence[str] = [label for label in dict.fromkeys(self._labels.values()) if label != "n/a"]
 
     def detect(self, images: Sequence[Path], names: Sequence[Sequence[str]]) -> list[Found]:
         photos = [open_image(image) for image in images]
-        with torch.no_grad(), fast_kernels(self._model.device, self._model.dtype):
+        with torch.no_grad():
             outputs = self._model(**self._processor(images=photos, return_tensors="pt").to(self._model.device))
         sizes = [photo.size[::-1] for photo in photos]
         results = self._processor.post_process_object_detection(outputs, threshold=self._threshold, target_sizes=sizes)
@@ -63,7 +65,7 @@ class PhraseDetector:
     def __init__(self, model: Any, tokenizer: Any, name: str, threshold: float) -> None:
         self._model, self._tokenizer, self._threshold = model.eval(), tokenizer, threshold
         self.name = name
-        self.key: str | None = f"{checksum(model)} {threshold}"
+        self.key: str | None = f"{digest(tensor_hashes(model.state_dict().values()))} {threshold}"
         self.vocabulary: Sequence[str] = list(dict.fromkeys(Lexicon.load().classes.values()))
 
     def _run(
