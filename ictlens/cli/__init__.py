@@ -8,7 +8,7 @@ from io import StringIO, TextIOWrapper
 
 import typer
 
-from ictlens.cli import evaluating, files, fitting, looking, workflows
+from ictlens.cli import ask, compare, data, demo, eval, fit, questions, report, reproduce, score, sweep, transfer
 from ictlens.core.errors import InputError
 from ictlens.core.processes import is_main
 from ictlens.core.version import __version__
@@ -22,18 +22,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-app.command()(workflows.demo)
-app.command()(looking.ask)
-app.command()(files.questions)
-app.command()(fitting.fit)
-app.command("eval")(evaluating.evaluate)
-app.command()(files.score)
-app.command()(evaluating.sweep)
-app.command()(looking.compare)
-app.command()(looking.transfer)
-app.command()(looking.report)
-app.command()(workflows.data)
-app.command()(workflows.reproduce)
+app.command()(demo.demo)
+app.command()(ask.ask)
+app.command()(questions.questions)
+app.command()(fit.fit)
+app.command("eval")(eval.evaluate)
+app.command()(score.score)
+app.command()(sweep.sweep)
+app.command()(compare.compare)
+app.command()(transfer.transfer)
+app.command()(report.report)
+app.command()(data.data)
+app.command()(reproduce.reproduce)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from ictlens.core.errors import InputError
 from ictlens.core.files import check_writable
 lazy from ictlens.models.hooked import HookedLVLM
+lazy from ictlens.tasks.any_file import load_questions
+
+FITTED_ON = "Default: the model that the steering was fitted on."
 
 Model = Annotated[str, Option(help="A hub id or a folder.")]
 Dtype = Annotated[str | None, Option(help="Default: the checkpoint's on a GPU, float32 on a CPU.")]
@@ -22,11 +25,31 @@ Limit = Annotated[int | None, Option(min=1, help="Use only so many photos (per b
 Protocol = Annotated[str, Option(help="disjoint leaves out the steering's own photos; paper keeps them.")]
 Transfer = Annotated[bool, Option("--transfer", help="Allow steering from another model of the same shape.")]
 Words = Annotated[Path | None, Option(help="CHAIR's word list, in place of ictlens's own.")]
+Questions = Annotated[
+    list[Path] | None, Option(help="Yes/no or multiple-choice questions (JSON Lines, JSON or CSV). May be repeated.")
+]
+Prompt = Annotated[str | None, Option(help="yes-no, llava, vcd, ict-release or none. Default: the steering's.")]
+Exclude = Annotated[list[Path] | None, Option(help="Leave out the photos that this question file names.")]
+ResultsFolder = Annotated[
+    Path, Option(help="The folder for answers and results.json. The same command resumes from it.")
+]
+SteeringFile = Annotated[Path, Option(help="The steering file to write.")]
+PageFile = Annotated[Path, Option(help="The HTML file to write.")]
 
 
 def load_model(name: str, dtype: str | None, device: str | None, tiling: bool | None, pad: bool | None) -> HookedLVLM:
     device, device_map = (None, "auto") if device == "auto" else (device, None)
     return HookedLVLM.from_pretrained(name, dtype=dtype, device=device, device_map=device_map, tiling=tiling, pad=pad)
+
+
+def required(images: Path | None) -> Path:
+    if images is None:
+        raise InputError("give the folder of the images with --images")
+    return images
+
+
+def load_question_files(questions: list[Path] | None, images: Path | None) -> list[Any]:
+    return [load_questions(path, required(images)) for path in questions or []]
 
 
 def check_out(out: Path, *inputs: Path | None) -> None:

@@ -5,7 +5,19 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from ictlens.cli.options import Device, Dtype, Limit, Model, Pad, Seed, Tiling, check_out, load_model
+from ictlens.cli.options import (
+    Device,
+    Dtype,
+    Exclude,
+    Limit,
+    Model,
+    Pad,
+    Seed,
+    SteeringFile,
+    Tiling,
+    check_out,
+    load_model,
+)
 from ictlens.core.errors import InputError
 lazy from ictlens.core.files import resumable
 lazy from ictlens.core.image_files import images_in
@@ -20,13 +32,13 @@ lazy from ictlens.tasks.question_files import without_images_of
 def fit(
     model: Model,
     images: Annotated[Path, Option(help="A folder of photos.")],
-    out: Annotated[Path, Option(help="The steering file to write.")],
+    out: SteeringFile,
     questions: Annotated[Path | None, Option(help="A POPE file: take the photos and objects that it names.")] = None,
     boxes: Annotated[Path | None, Option(help="A COCO instances file with the objects' boxes.")] = None,
     detector: Annotated[
         str | None, Option(help="A hub id, folder or .pth. Default without --boxes: Grounding DINO.")
     ] = None,
-    exclude: Annotated[list[Path] | None, Option(help="Leave out the photos that this question file names.")] = None,
+    exclude: Exclude = None,
     limit: Limit = None,
     recipe: Annotated[str, Option(help="paper, or released for what the authors' code does.")] = "paper",
     grid: Annotated[str, Option(help="The settings to try: scaled to this model, or the paper's.")] = "scaled",

@@ -1,4 +1,4 @@
-"""`ictlens eval` and `ictlens sweep`."""
+"""`ictlens eval`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,26 +13,21 @@ from ictlens.cli.options import (
     Limit,
     Model,
     Pad,
+    Prompt,
     Protocol,
+    Questions,
+    ResultsFolder,
     Seed,
-    Steering,
     Tiling,
     Transfer,
     Words,
     load_model,
-    numbers,
+    load_question_files,
+    required,
 )
 from ictlens.core.errors import InputError
-lazy from ictlens.core.page import Page
 lazy from ictlens.methods.ict.fit import ICT
 lazy from ictlens.methods.registry import check_name
-lazy from ictlens.tasks.any_file import load_questions
-
-Questions = Annotated[
-    list[Path] | None, Option(help="Yes/no or multiple-choice questions (JSON Lines, JSON or CSV). May be repeated.")
-]
-Out = Annotated[Path, Option(help="The folder for answers and results.json. The same command resumes from it.")]
-Prompt = Annotated[str | None, Option(help="yes-no, llava, vcd, ict-release or none. Default: the steering's.")]
 
 
 def _steering(path: Path, tiling: bool | None, pad: bool | None) -> ICT:
@@ -43,19 +38,9 @@ def _steering(path: Path, tiling: bool | None, pad: bool | None) -> ICT:
     return ict
 
 
-def _folder(images: Path | None) -> Path:
-    if images is None:
-        raise InputError("give the folder of the images with --images")
-    return images
-
-
-def _from_files(questions: list[Path] | None, images: Path | None) -> list[Any]:
-    return [load_questions(path, _folder(images)) for path in questions or []]
-
-
 def evaluate(
     model: Model,
-    out: Out,
+    out: ResultsFolder,
     questions: Questions = None,
     images: Images = None,
     open_questions: Annotated[
@@ -91,12 +76,12 @@ def evaluate(
     seed: Seed = 0,
 ) -> None:
     """Score methods on benchmarks, with paired intervals."""
-    items = _from_files(questions, images)
+    items = load_question_files(questions, images)
     items += [ictlens.load_pope(pope)] if pope else []
     items += [ictlens.load_mme(mme, categories=mme_categories)] if mme else []
     items += [ictlens.load_mmmu(subject) for subject in mmmu or []]
-    items += [ictlens.load_chair(chair, _folder(images), captions=captions, words=words)] if chair else []
-    items += [ictlens.load_open(open_questions, _folder(images))] if open_questions else []
+    items += [ictlens.load_chair(chair, required(images), captions=captions, words=words)] if chair else []
+    items += [ictlens.load_open(open_questions, required(images))] if open_questions else []
     if not items:
         raise InputError("give at least one of --questions, --open, --pope, --mme, --mmmu and --chair")
     if not steering and (alpha, beta, top_k) != (None, None, None):
@@ -117,46 +102,3 @@ def evaluate(
         ictlens.evaluate(hooked, items, methods=names, steering=ict, out=out, max_new_tokens=max_new_tokens, **options)
     )
     print(f"Wrote {out / 'results.json'}.")
-
-
-def sweep(
-    model: Model,
-    steering: Steering,
-    out: Out,
-    questions: Questions = None,
-    images: Images = None,
-    alpha: Annotated[list[str] | None, Option(help="Numbers, with commas. Default: scaled to the model.")] = None,
-    beta: Annotated[list[str] | None, Option(help="Each is tried with each alpha. Default: equal to alpha.")] = None,
-    top_k: Annotated[list[str] | None, Option(help="Numbers of heads. Default: 1/32 to 1/4 of them.")] = None,
-    prompt: Prompt = None,
-    protocol: Protocol = "disjoint",
-    transfer: Transfer = False,
-    limit: Limit = None,
-    dtype: Dtype = None,
-    device: Device = None,
-) -> None:
-    """Score every alpha x beta x K in about one pass, and draw the curves."""
-    items = _from_files(questions, images)
-    options: dict[str, Any] = {
-        "alphas": numbers(alpha, float, "--alpha"),
-        "betas": numbers(beta, float, "--beta"),
-        "top_ks": numbers(top_k, int, "--top-k"),
-        "prompt": prompt,
-        "protocol": protocol,
-    }
-    ict = ictlens.ICT.load(steering)
-    results = ictlens.sweep(
-        load_model(model, dtype, device, None, None),
-        items,
-        ict,
-        out=out,
-        transfer=transfer,
-        limit=limit,
-        **options,
-    )
-    page = Page("Sweep")
-    for benchmark in dict.fromkeys(row["benchmark"] for row in results.rows):
-        page.figure(ictlens.viz.sweep_curves(results, benchmark=benchmark))
-    page.results(results)
-    page.save(out / "sweep.html")
-    print(f"{results}\nWrote {out / 'results.json'} and {out / 'sweep.html'}.")

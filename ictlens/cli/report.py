@@ -1,0 +1,20 @@
+"""`ictlens report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import ictlens
+from ictlens.cli.options import PageFile, Steering, check_out
+
+
+def report(
+    steering: Steering,
+    results: Annotated[list[Path] | None, Option(help="A folder from `eval` or `sweep`. May be repeated.")] = None,
+    out: PageFile = Path("report.html"),
+) -> None:
+    """Write one HTML file of a fit and its results, which opens with no network and no Python."""
+    check_out(out, steering, *(folder / "results.json" for folder in results or []))
+    ictlens.write_report(out, steering, *results or [])
+    print(f"Open {out} in a browser.")
