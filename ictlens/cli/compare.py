@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Argument
 
 import ictlens
-from ictlens.cli.options import PageFile, Seed, check_out
+from ictlens.cli.options import PageFile, Seed
+lazy from ictlens.viz.report import COMPARISON
 
 
 def compare(
@@ -15,7 +16,7 @@ def compare(
     seed: Seed = 0,
 ) -> None:
     """Compare models' shift vectors, each measure beside its null. No model is loaded."""
-    check_out(out, *steering)
+    COMPARISON.check(out, steering)
     comparison = ictlens.compare(*steering, seed=seed)
     print(comparison, flush=True)
     ictlens.write_comparison(out, comparison)

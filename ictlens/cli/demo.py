@@ -5,12 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from ictlens.cli.options import (
-    Model,
-    load_model,
-)
-lazy from ictlens.core.files import check_writable
-lazy from ictlens.workflows.demo import CAVEAT, run_demo
+from ictlens.cli.options import Model, load_model
+lazy from ictlens.workflows.demo import CAVEAT, check_demo_folder, run_demo
 
 
 def demo(
@@ -18,7 +14,7 @@ def demo(
     model: Model = "HuggingFaceTB/SmolVLM-256M-Instruct",
 ) -> None:
     """Run the whole job on a few built-in photos, and write an HTML page."""
-    check_writable(out / "index.html")
+    check_demo_folder(out)
     print(f"Loading {model}, which is downloaded on first use.", flush=True)
     hooked = load_model(model, None, None, False, None)
     ict, results = run_demo(hooked, out)

@@ -26,8 +26,10 @@ from ictlens.cli.options import (
     required,
 )
 from ictlens.core.errors import InputError
+lazy from ictlens.evaluation.folder_files import check_results_folder
 lazy from ictlens.methods.ict.fit import ICT
-lazy from ictlens.methods.registry import check_name
+lazy from ictlens.methods.registry import check_name, resolve
+lazy from ictlens.tasks.base import by_benchmark
 
 
 def _steering(path: Path, tiling: bool | None, pad: bool | None) -> ICT:
@@ -97,6 +99,9 @@ def evaluate(
         "limit": limit,
         "seed": seed,
     }
+    chosen, _ = resolve(names, ict, transfer=transfer, seed=seed)
+    methods = [each.name for each in chosen]
+    check_results_folder(out, by_benchmark(items), methods=methods, inputs=[steering, captions, words])
     hooked = load_model(model, dtype, device, tiling, pad)
     print(
         ictlens.evaluate(hooked, items, methods=names, steering=ict, out=out, max_new_tokens=max_new_tokens, **options)

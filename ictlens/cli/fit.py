@@ -1,7 +1,8 @@
 """`ictlens fit`."""
 
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -15,18 +16,9 @@ from ictlens.cli.options import (
     Seed,
     SteeringFile,
     Tiling,
-    check_out,
     load_model,
 )
-from ictlens.core.errors import InputError
-lazy from ictlens.core.files import resumable
-lazy from ictlens.core.image_files import images_in
-lazy from ictlens.data.boxes import CocoBoxes
-lazy from ictlens.data.coco import load_coco
-lazy from ictlens.data.photos import Photo, pick
-lazy from ictlens.methods.ict.fit import ICT
-lazy from ictlens.tasks.pope import load_pope, photos_of
-lazy from ictlens.tasks.question_files import without_images_of
+lazy from ictlens.workflows.fit import fit_to_file
 
 
 def fit(
@@ -52,19 +44,20 @@ def fit(
     seed: Seed = 0,
 ) -> None:
     """Find the heads and their shifts, and tune the strength. The same command resumes an interrupted fit."""
-    if boxes and detector:
-        raise InputError("give --boxes or --detector, not both")
-    check_out(out, questions, boxes, *exclude or [])
-    if questions:
-        photos = photos_of(load_pope(questions, images))
-    else:
-        photos = load_coco(boxes, images) if boxes else [Photo(image) for image in images_in(images)]
-    photos = pick(without_images_of(exclude or [], photos), limit, seed)
-    finder = CocoBoxes(boxes) if boxes and questions else detector
-
-    hooked = load_model(model, dtype, device, tiling, pad)
-    options: dict[str, Any] = {"recipe": recipe, "grid": grid, "positions": positions, "prompt": prompt}
-    with resumable(out) as checkpoint:
-        ict = ICT.fit(hooked, photos, detector=finder, holdout=holdout, seed=seed, checkpoint=checkpoint, **options)
-        ict.save(out)
+    ict = fit_to_file(
+        partial(load_model, model, dtype, device, tiling, pad),
+        images,
+        out,
+        questions=questions,
+        boxes=boxes,
+        detector=detector,
+        exclude=exclude or [],
+        limit=limit,
+        seed=seed,
+        recipe=recipe,
+        grid=grid,
+        positions=positions,
+        prompt=prompt,
+        holdout=holdout,
+    )
     print(f"{ict}\nWrote {out}.")

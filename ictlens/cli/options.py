@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from typer import Option
 
 from ictlens.core.errors import InputError
-from ictlens.core.files import check_writable
 lazy from ictlens.models.hooked import HookedLVLM
 lazy from ictlens.tasks.any_file import load_questions
 
@@ -50,13 +49,6 @@ def required(images: Path | None) -> Path:
 
 def load_question_files(questions: list[Path] | None, images: Path | None) -> list[Any]:
     return [load_questions(path, required(images)) for path in questions or []]
-
-
-def check_out(out: Path, *inputs: Path | None) -> None:
-    """Refuse, before any work, an --out that cannot be written or that names an input."""
-    if any(path and out.resolve() == path.resolve() for path in inputs):
-        raise InputError(f"{out}: --out would overwrite an input")
-    check_writable(out)
 
 
 def numbers[T](values: list[str] | None, kind: Callable[[str], T], option: str) -> list[T]:

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import ictlens
-from ictlens.cli.options import PageFile, Steering, check_out
+from ictlens.cli.options import PageFile, Steering
 
 
 def report(
@@ -15,6 +15,5 @@ def report(
     out: PageFile = Path("report.html"),
 ) -> None:
     """Write one HTML file of a fit and its results, which opens with no network and no Python."""
-    check_out(out, steering, *(folder / "results.json" for folder in results or []))
     ictlens.write_report(out, steering, *results or [])
     print(f"Open {out} in a browser.")

@@ -5,17 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from ictlens.cli.options import (
-    Device,
-    Dtype,
-    Limit,
-    Model,
-    Pad,
-    Seed,
-    Tiling,
-    load_model,
-)
+from ictlens.cli.options import Device, Dtype, Limit, Model, Pad, Seed, Tiling, load_model
 lazy from ictlens.workflows.reproduction.plan import Plan
+lazy from ictlens.workflows.reproduction.run import check_reproduction_folder
 lazy from ictlens.workflows.reproduction.run import reproduce as run_experiments
 
 
@@ -42,6 +34,7 @@ def reproduce(
         print(plan.checklist(model))
         return
     plan.require()
+    check_reproduction_folder(plan, out)
     hooked = load_model(model, dtype, device, tiling, pad)
     print("\n\n".join(map(str, run_experiments(hooked, plan, out, limit=limit, seed=seed))))
     print(f"\nOpen {out / 'index.html'} in a browser.")

@@ -6,9 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ictlens.cli.options import (
-    Words,
-)
+from ictlens.cli.options import Words
 from ictlens.core.errors import InputError
 lazy from ictlens.evaluation.results import Results
 lazy from ictlens.tasks.answer_files import score_files

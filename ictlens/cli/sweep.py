@@ -21,7 +21,9 @@ from ictlens.cli.options import (
     load_question_files,
     numbers,
 )
-lazy from ictlens.core.page import Page
+lazy from ictlens.evaluation.folder_files import check_results_folder
+lazy from ictlens.tasks.base import by_benchmark
+lazy from ictlens.viz.report import SWEEP_PAGE, write_sweep
 
 
 def sweep(
@@ -49,6 +51,8 @@ def sweep(
         "prompt": prompt,
         "protocol": protocol,
     }
+    check_results_folder(out, by_benchmark(items), methods=["plain", "yes-bias", "alpha=*"], inputs=[steering])
+    SWEEP_PAGE.check(out / "sweep.html")
     ict = ictlens.ICT.load(steering)
     results = ictlens.sweep(
         load_model(model, dtype, device, None, None),
@@ -59,9 +63,5 @@ def sweep(
         limit=limit,
         **options,
     )
-    page = Page("Sweep")
-    for benchmark in dict.fromkeys(row["benchmark"] for row in results.rows):
-        page.figure(ictlens.viz.sweep_curves(results, benchmark=benchmark))
-    page.results(results)
-    page.save(out / "sweep.html")
+    write_sweep(out / "sweep.html", results)
     print(f"{results}\nWrote {out / 'results.json'} and {out / 'sweep.html'}.")

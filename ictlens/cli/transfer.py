@@ -1,12 +1,10 @@
 """`ictlens transfer`."""
 
-import gc
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-import ictlens
 from ictlens.cli.options import (
     FITTED_ON,
     Device,
@@ -19,12 +17,9 @@ from ictlens.cli.options import (
     Steering,
     SteeringFile,
     Tiling,
-    check_out,
     load_model,
 )
-lazy from ictlens.core.image_files import images_in
-lazy from ictlens.data.photos import pick
-lazy from ictlens.tasks.question_files import without_images_of
+lazy from ictlens.workflows.fit import transfer_to_file
 
 
 def transfer(
@@ -42,13 +37,14 @@ def transfer(
     seed: Seed = 0,
 ) -> None:
     """Carry steering to a model of another shape, through a map learned on shared photos."""
-    check_out(out, steering, *exclude or [])
-    ict = ictlens.ICT.load(steering)
-    photos = pick(without_images_of(exclude or [], map(ictlens.Photo, images_in(images))), limit, seed)
-    hooked = load_model(source or ict.model.name, dtype, device, None, None)
-    before = ictlens.head_outputs(hooked, photos, steering=ict)
-    del hooked  # so that the two models never share the memory
-    gc.collect()
-    carried = ictlens.transfer(ict, before, ictlens.head_outputs(load_model(model, dtype, device, tiling, pad), photos))
-    carried.save(out)
+    carried = transfer_to_file(
+        lambda fitted_on: load_model(source or fitted_on, dtype, device, None, None),
+        lambda: load_model(model, dtype, device, tiling, pad),
+        steering,
+        images,
+        out,
+        exclude=exclude or [],
+        limit=limit,
+        seed=seed,
+    )
     print(f"{carried}\nWrote {out}. `ictlens eval` scores it beside a random shift.")

@@ -1,96 +1,37 @@
-"""Writing files so that an interruption never leaves half of one."""
+"""Files that ictlens keeps for itself, named by digests: its cache, and the checkpoints of unfinished work."""
 
 import hashlib
 import json
 import os
-import shutil
-import uuid
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
-lazy from filelock import FileLock, Timeout
 
-from ictlens.core.errors import InputError
+from ictlens.core.lock import LOCK, LOCK_NAME, exclusive
+from ictlens.core.ownership import Kind, opening, safetensors_header
 from ictlens.core.processes import from_main, is_main
+from ictlens.core.writing import TEMPORARY, check_folder, write_bytes
+
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+_MARK = b"ictlens checkpoint\n"
+_UNMARKED = (b'[[["', b'{"plain": [')  # how 0.2.0's tuning answers and timings begin; its activations are safetensors
 
 
-def _beside(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-
-
-@contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """A full disk's error names no file; this adds one."""
-    try:
-        yield
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
-
-
-def write_bytes(path: Path, data: bytes) -> None:
-    """Write to a temporary name, then rename."""
-    temporary = _beside(path)
-    try:
-        with naming(path), temporary.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_bytes(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
+def json_bytes(value: Any) -> bytes:
+    return (json.dumps(value, indent=1, allow_nan=False) + "\n").encode()
 
 
 def json_lines(rows: Iterable[Mapping[str, Any]]) -> bytes:
     return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode()
 
 
-def check_writable(path: Path) -> None:
-    """Fail now, not after a long run, if a file cannot be written here."""
-    if path.is_dir():
-        raise InputError(f"{path}: is a folder; give a file name")
-    try:
-        temporary = _beside(path)
-        temporary.touch()
-        temporary.unlink()
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written ({error.strerror})") from error
-
-
-@contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Be the only run that writes to a folder. The lock ends with the process, however that ends."""
-    if not is_main():  # which holds it for all the run's processes
-        yield
-        return
-    try:
-        lock = FileLock(folder / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"{folder}: another run is writing here; wait for it, or use another folder") from None
-    with lock:
-        yield
-
-
-@contextmanager
-def resumable(result: Path) -> Iterator[Path]:
-    """A folder beside `result` for work in progress, which stays if the work is interrupted and goes after it."""
-    folder = result.with_name(f"{result.name}.partial")
-    folder.mkdir(parents=True, exist_ok=True)
-    with exclusive(folder):
-        try:
-            yield folder
-        except BaseException:
-            if all(path.name == ".lock" for path in folder.iterdir()):
-                shutil.rmtree(folder, ignore_errors=True)
-            raise
-    from_main(lambda: shutil.rmtree(folder, ignore_errors=True))
+def write_json(path: Path, value: Any) -> None:
+    """Write a JSON file in the cache or another folder of ictlens's own. It replaces whatever is there."""
+    write_bytes(path, json_bytes(value))
 
 
 def digest(*parts: Any) -> str:
@@ -108,6 +49,18 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("ICTLENS_CACHE") or platformdirs.user_cache_dir("ictlens")) / name
 
 
+def _is_checkpoint(path: Path) -> bool:
+    if not _DIGEST.fullmatch(path.name):
+        return False
+    if opening(path, len(_MARK)).startswith((_MARK, *_UNMARKED)):
+        return True
+    return any(name.startswith(("image.", "object.")) for name in safetensors_header(path))
+
+
+_CHECKPOINT = Kind("a checkpoint", _is_checkpoint)
+_HALF_WRITTEN = Kind("a checkpoint", lambda path: path.match(TEMPORARY) and opening(path, len(_MARK)) in (_MARK, b""))
+
+
 def remember[T](
     folder: Path | None,
     key: Any,
@@ -119,9 +72,50 @@ def remember[T](
     """`compute()`, kept in `folder` under `key` (as JSON, by default) and read from there the next time."""
     if folder is None:
         return compute()
-    path = folder / digest(key)
-    if path.exists():
-        return load(path.read_bytes())
+    path = folder.resolve() / digest(key)
+    if _CHECKPOINT.owns(path):
+        return load(path.read_bytes().removeprefix(_MARK))
+    _CHECKPOINT.check(path)
     value = compute()
-    write_bytes(path, dump(value))
+    _CHECKPOINT.write(path, _MARK + dump(value))
     return value
+
+
+def check_checkpoints(folder: Path) -> None:
+    """Raise now if `remember` could not use `folder`: it is not writable, or a foreign file has a digest's name."""
+    check_folder(folder)
+    for path in folder.resolve().glob("*"):
+        if _DIGEST.fullmatch(path.name):
+            _CHECKPOINT.check(path)
+
+
+def check_resumable(result: Path) -> Path:
+    """The folder that `resumable(result)` would use. Raises if it could not, and changes nothing on disk."""
+    folder = result.with_name(f"{result.name}.partial")
+    if is_main():
+        check_checkpoints(folder)
+        LOCK.check(folder / LOCK_NAME)
+    return folder
+
+
+@contextmanager
+def resumable(result: Path) -> Iterator[Path]:
+    """A locked folder beside `result` for `remember`. Its checkpoints stay if the block fails, and go if it succeeds.
+
+    Any other file in the folder stays, and the folder with it.
+    """
+    folder = check_resumable(result)
+    with exclusive(folder):
+        yield folder
+        from_main(lambda: _clear(folder))
+
+
+def _clear(folder: Path) -> None:
+    for path in list(folder.iterdir()):
+        if _CHECKPOINT.owns(path) or _HALF_WRITTEN.owns(path):
+            with suppress(OSError):
+                path.unlink()
+    if [path.name for path in folder.iterdir()] == [LOCK_NAME]:
+        with suppress(OSError):
+            (folder / LOCK_NAME).unlink()
+            folder.rmdir()

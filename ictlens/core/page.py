@@ -1,5 +1,6 @@
 """Self-contained HTML pages."""
 
+import re
 from collections.abc import Iterable
 from html import escape
 from pathlib import Path
@@ -7,8 +8,8 @@ from typing import Any
 
 from PIL import Image
 
-from ictlens.core.files import write_bytes
 from ictlens.core.images import data_uri, shrunk
+from ictlens.core.ownership import Kind, opening
 from ictlens.core.tables import STYLE, Table
 
 _STYLE = (
@@ -18,6 +19,19 @@ _STYLE = (
     "pre{white-space:pre-wrap;background:#f3f5f8;padding:.8em;font-size:.85em}"
     ".notice{background:#fff4d6;border-left:4px solid #e69f00;padding:.6em 1em}"
 )
+_OPENING = (
+    '<!doctype html><html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    '<link rel="icon" href="data:,"><title>'
+)
+
+
+def page_kind(name: str, title: str) -> Kind:
+    """The pages that `Page.save` wrote with a title that matches the regular expression `title`."""
+    pattern = re.compile(rf"{re.escape(_OPENING)}{title}</title><style>[^<]*\.ictlens\{{".encode(), re.DOTALL)
+    return Kind(name, lambda path: pattern.match(opening(path, 20_000)))
+
+
+_ANY_PAGE = page_kind("a page", ".*")
 
 
 class Page:
@@ -57,9 +71,7 @@ class Page:
             )
         self._parts.append("</div>")
 
-    def save(self, path: Path) -> None:
-        head = (
-            '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><link rel="icon" href="data:,">'
-            f"<title>{escape(self._title)}</title><style>{_STYLE}{STYLE}</style>"
-        )
-        write_bytes(path, f'<!doctype html><html lang="en"><head>{head}</head><body>{"".join(self._parts)}'.encode())
+    def save(self, path: Path, kind: Kind = _ANY_PAGE) -> None:
+        """Write the page. It replaces only an earlier page of this `kind`."""
+        head = f"{_OPENING}{escape(self._title)}</title><style>{_STYLE}{STYLE}</style></head>"
+        kind.write(path, f"{head}<body>{''.join(self._parts)}".encode())

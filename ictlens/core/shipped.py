@@ -4,9 +4,13 @@ import os
 from pathlib import Path
 
 SHIPPED = ("smolvlm-256m", "smolvlm-500m")
+FOLDER = Path(__file__).parents[1] / "shipped"
 
 
 def or_shipped(given: str | os.PathLike[str], file: str, *, inside: bool = False) -> Path:
-    """The path `given`, or `file` `inside` it. If there is none, a shipped fit's name stands for its `file`."""
+    """The path `given`, or with `inside` the `file` in that folder.
+
+    If no such file exists and `given` is a shipped fit's name, that fit's `file` comes back.
+    """
     path, name = Path(given, file) if inside else Path(given), os.fspath(given).lower()
-    return Path(__file__).parents[1] / "shipped" / name / file if name in SHIPPED and not path.is_file() else path
+    return FOLDER / name / file if name in SHIPPED and not path.is_file() else path

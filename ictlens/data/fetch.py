@@ -9,13 +9,16 @@ from functools import partial
 from pathlib import Path
 
 from ictlens.core.errors import InputError
-from ictlens.core.files import digest, exclusive, seed_from, write_bytes, write_json
+from ictlens.core.files import digest, json_bytes, seed_from
 from ictlens.core.image_files import image_in, images_in
 from ictlens.core.images import open_image
+from ictlens.core.lock import exclusive
+from ictlens.core.ownership import Kind
 from ictlens.core.photo_ids import image_key
 from ictlens.core.progress import track
 from ictlens.core.records import read_records
-from ictlens.data.download import download, require_sha256
+from ictlens.core.writing import check_folder, write_bytes
+from ictlens.data.download import check_downloads, download, require_sha256
 from ictlens.data.hub import is_hub_copy, raw_rows
 from ictlens.data.sources import SUBSETS, Layout, Sources
 
@@ -42,8 +45,8 @@ def fetch(
     if unknown := set(parts) - set(PARTS):
         raise InputError(f"unknown part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
     layout, sources = Layout(Path(out)), sources or Sources()
-    layout.root.mkdir(parents=True, exist_ok=True)
     with exclusive(layout.root):
+        _check_folder(layout, parts, sources)
         named: dict[Path, set[str]] = {}
         for subset in SUBSETS:
             download(
@@ -69,6 +72,44 @@ def fetch(
     return report
 
 
+def _check_folder(layout: Layout, parts: Collection[str], sources: Sources) -> None:
+    """Raise before the first download if a file is in the way. Photos that are there are used, never replaced."""
+    if layout.samples_note.exists():
+        raise InputError(f"{layout.root}: holds the samples, which must not mix with real data; choose another folder")
+    folders = {
+        "pope": [layout.images("coco")],
+        "gqa": [layout.images("gqa")],
+        "fit": [layout.annotations.parent, layout.fit_images],
+    }
+    for folder in [layout.questions("").parent, *(each for part in parts for each in folders[part])]:
+        check_folder(folder)
+        check_downloads(folder)
+    checks = {layout.questions(subset): partial(_check_questions, subset, sources) for subset in SUBSETS}
+    if "fit" in parts:
+        _FIT_INSTANCES.check(layout.fit_instances)
+        checks[layout.annotations] = partial(require_sha256, sources.annotations_sha256)
+    for path, check in checks.items():
+        try:
+            if path.exists():
+                check(path)
+        except (InputError, OSError) as error:
+            raise InputError(
+                f"{path}: is not the published file ({error}); move it, or choose another folder"
+            ) from error
+
+
+def _is_fit_instances(path: Path) -> bool:
+    """Ours lists its photos in a seeded order, has no outlines, and is laid out as `json_bytes` does it."""
+    data = path.read_bytes()
+    coco = json.loads(data)
+    order = [seed_from(row["id"]) for row in coco["images"]]
+    boxes_only = bool(coco["annotations"]) and all(row["segmentation"] == [] for row in coco["annotations"])
+    return order == sorted(order) and boxes_only and data == json_bytes(coco)
+
+
+_FIT_INSTANCES = Kind("the annotations", _is_fit_instances)
+
+
 def _check_questions(subset: str, sources: Sources, path: Path) -> None:
     values = [[row.get(name) for name in ("image", "text", "label")] for row in read_records(path)]
     if digest(values) != sources.question_digests[subset]:
@@ -91,7 +132,7 @@ def _coco_photos(names: Collection[str], folder: Path, sources: Sources, progres
 
 def _fit_annotations(layout: Layout, sources: Sources, count: int, *, without: Collection[str]) -> list[str]:
     """Write the annotations of `count` val2014 photos, and return their names. A larger count keeps a smaller's."""
-    archive = layout.fit_instances.with_name("annotations_trainval2014.zip")
+    archive = layout.annotations
     download(
         f"{sources.coco}/annotations/{archive.name}",
         archive,
@@ -104,7 +145,7 @@ def _fit_annotations(layout: Layout, sources: Sources, count: int, *, without: C
     images = sorted(free, key=lambda row: seed_from(row["id"]))[:count]
     ids = {row["id"] for row in images}
     boxes = [{**row, "segmentation": []} for row in coco["annotations"] if row["image_id"] in ids]
-    write_json(layout.fit_instances, {**coco, "images": images, "annotations": boxes})
+    _FIT_INSTANCES.write(layout.fit_instances, json_bytes({**coco, "images": images, "annotations": boxes}))
     return [row["file_name"] for row in images]
 
 

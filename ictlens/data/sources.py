@@ -60,6 +60,16 @@ class Layout:
         return self.root / "fit" / "images"
 
     @property
+    def annotations(self) -> Path:
+        """COCO's archive, from which `fit_instances` is cut."""
+        return self.root / "fit" / "annotations_trainval2014.zip"
+
+    @property
+    def samples_note(self) -> Path:
+        """This file exists if the folder holds the sample photos in place of POPE."""
+        return self.root / "SAMPLES.txt"
+
+    @property
     def mme(self) -> Path:
         """MME's authors give it out on request, so it is never fetched."""
         return self.root / "mme"

@@ -12,7 +12,7 @@ from ictlens.core.files import digest
 from ictlens.core.photo_ids import ImageId, PhotoSet
 from ictlens.data.photos import identify, located
 from ictlens.evaluation.answering import Job, answer_all
-from ictlens.evaluation.folder import Folder, file_name
+from ictlens.evaluation.folder import Folder
 from ictlens.evaluation.intervals import FEWEST_IMAGES, score
 from ictlens.evaluation.results import Results
 from ictlens.evaluation.side_by_side import write_page, write_sheet
@@ -78,7 +78,7 @@ def evaluate(
     if steering:
         notes.append(f"Steering: {steering.setting}; prompt {prompt!r}.")
 
-    folder = Folder(None if out is None else Path(out))
+    folder = Folder(None if out is None else Path(out), benchmarks)
     fit = steering and digest(steering.shift(1, 1, 1).digest, asdict(steering.setting), steering.tuning.yes_bias)[:16]
     with folder.held(
         {"model": model.cfg.model_name, **path.signature, "prompt": prompt, "seed": seed, "steering": fit}
@@ -171,9 +171,9 @@ def _report(
         if items[0].scorer.headline and rows[-1]["images"] < FEWEST_IMAGES:
             notes.append(f"{name}: intervals need at least {FEWEST_IMAGES} photos.")
         if folder.path:
-            write_sheet(folder.path / f"{file_name(name)}.csv", items, replies)
+            write_sheet(folder.sheet(name), items, replies)
         if folder.path and not items[0].scorer.headline:
-            write_page(page := folder.path / f"{file_name(name)}.html", items, replies)
+            write_page(page := folder.page(name), items, replies)
             notes.append(f"{name}: the replies stand side by side in {page}.")
     folder.write_results(rows)
     return Results(rows, notes, texts)

@@ -7,16 +7,21 @@ from pathlib import Path
 
 from ictlens import viz
 from ictlens.core.errors import InputError
-from ictlens.core.page import Page
+from ictlens.core.page import Page, page_kind
 from ictlens.core.records import read_records
 from ictlens.core.tables import Table
 from ictlens.evaluation.comparison import Comparison
+from ictlens.evaluation.folder_files import ANSWERS, QUESTIONS, QUESTIONS_NAME
 from ictlens.evaluation.results import Results, cell
 from ictlens.methods.ict.fit import ICT
 from ictlens.tasks.answer_files import to_answer
 from ictlens.viz.grids import SHOWN
 
 type _Path = str | os.PathLike[str]
+
+REPORT = page_kind("a report", "ICT on .*")
+COMPARISON = page_kind("a comparison page", "Shift vectors of .*")
+SWEEP_PAGE = page_kind("a sweep's page", "Sweep")
 
 _EXAMPLES = 8
 _MOST_METHODS = 12  # more than these are a sweep, whose rows the curves show
@@ -26,8 +31,10 @@ _MATCHES = 10
 def write_report(out: _Path, steering: ICT | _Path, *results: Results | _Path) -> None:
     """Write the page for a fit (or steering file) and any number of results (or their folders).
 
-    A folder also gives examples: the questions on which its methods differ most.
+    A folder also gives examples: the questions on which its methods differ most. `out` must be a new file,
+    or an earlier report.
     """
+    REPORT.check(Path(out), [None if isinstance(steering, ICT) else steering])
     ict = steering if isinstance(steering, ICT) else ICT.load(steering)
     loaded = [(each, None) if isinstance(each, Results) else (Results.load(each), Path(each)) for each in results]
     page = Page(f"ICT on {ict.model.name}")
@@ -48,7 +55,7 @@ def write_report(out: _Path, steering: ICT | _Path, *results: Results | _Path) -
             for row in trials
         ]
         page.table(Table("Each setting on the held-back photos", ["alpha", "K", "accuracy", "AUROC", "yes"], rows))
-    page.save(Path(out))
+    page.save(Path(out), REPORT)
 
 
 def _results(page: Page, results: Results) -> None:
@@ -64,8 +71,8 @@ def _results(page: Page, results: Results) -> None:
 
 
 def _examples(folder: Path) -> Iterator[Table]:
-    for questions in sorted(folder.glob("answers/*/_questions.jsonl")):
-        files = [file for file in sorted(questions.parent.glob("*.jsonl")) if file != questions]
+    for questions in sorted(filter(QUESTIONS.owns, folder.glob(f"answers/*/{QUESTIONS_NAME}"))):
+        files = sorted(filter(ANSWERS.owns, questions.parent.glob("*.jsonl")))
         if not 0 < len(files) <= _MOST_METHODS:
             continue
         replies = [{row.get("question_id"): to_answer(row).text for row in read_records(file)[1:]} for file in files]
@@ -80,7 +87,8 @@ def _examples(folder: Path) -> Iterator[Table]:
 
 
 def write_comparison(out: _Path, comparison: Comparison) -> None:
-    """Write the page for what `compare` returned."""
+    """Write the page for what `compare` returned. `out` must be a new file, or an earlier comparison."""
+    COMPARISON.check(Path(out))
     page = Page(f"Shift vectors of {' and '.join(comparison.fits)}")
     page.text("Two models' heads share no basis, so every measure stands beside what chance alone gives.")
     for index, pair in enumerate(comparison.pairs):
@@ -92,4 +100,13 @@ def write_comparison(out: _Path, comparison: Comparison) -> None:
     page.figure(viz.depth_curves(comparison))
     page.figure(viz.shift_map(comparison))
     page.figure(viz.shift_map(comparison, method="pca"))
-    page.save(Path(out))
+    page.save(Path(out), COMPARISON)
+
+
+def write_sweep(out: _Path, results: Results) -> None:
+    """Write the curves and the table of what `sweep` returned."""
+    page = Page("Sweep")
+    for benchmark in dict.fromkeys(row["benchmark"] for row in results.rows):
+        page.figure(viz.sweep_curves(results, benchmark=benchmark))
+    page.results(results)
+    page.save(Path(out), SWEEP_PAGE)

@@ -1,1 +1,1 @@
-"""Whole jobs: the demo, and the reproduction of the paper."""
+"""Whole jobs from files to files: question files, fits, the demo, and the reproduction of the paper."""

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from ictlens import viz
 from ictlens.core.images import open_image
-from ictlens.core.page import Page
+from ictlens.core.ownership import Kind, safetensors_header
+from ictlens.core.page import Page, page_kind
 from ictlens.core.tables import Table
 from ictlens.data.samples import demo_photos
 from ictlens.engine.noise import noised_inputs
@@ -21,16 +22,28 @@ from ictlens.tasks.sampling import build_questions
 CAVEAT = "So few photos show the mechanics, not a result: nothing here says whether ICT helps."
 
 _CAPTION_TOKENS = 32
+_BOXES = "the demo (model-labelled)"
+
+_PAGE = page_kind("a demo page", "ictlens demo")
+# A real fit in the same place took far longer to make, and must not give way to this one.
+_FIT = Kind("a demo's steering file", lambda path: _BOXES in str(safetensors_header(path)["__metadata__"]))
+
+
+def check_demo_folder(out: Path) -> None:
+    """Raise if the demo would harm a file in `out`. It needs no model and changes nothing."""
+    _PAGE.check(out / "index.html")
+    _FIT.check(out / "steering.safetensors")
 
 
 def run_demo(model: HookedLVLM, out: Path) -> tuple[ICT, Results]:
     """Fit, steer, score and draw. Writes index.html and steering.safetensors into `out`."""
+    check_demo_folder(out)
     fit_photos, test_photos = demo_photos()
     ict = ICT.fit(model, fit_photos, holdout=1 / 3)
     # Tuning trusts no setting on two photos, so a mild one is set here to have something to show.
     top_k = ict.image.head_counts[0]
     ict = ict.at(ict.alpha_for(1 / 2, top_k), top_k=top_k)
-    ict = replace(ict, origin=replace(ict.origin, boxes="the demo (model-labelled)"))
+    ict = replace(ict, origin=replace(ict.origin, boxes=_BOXES))
     ict.save(out / "steering.safetensors")
     asked = {photo.image for photo in test_photos}
     questions = [
@@ -64,7 +77,7 @@ def run_demo(model: HookedLVLM, out: Path) -> tuple[ICT, Results]:
     page.heading("4. What steering does to a caption")
     page.table(_captions(model, ict, test_photos[0].image))
     page.text("The photos come with scikit-image and scikit-learn, whose documentation credits their authors.")
-    page.save(out / "index.html")
+    page.save(out / "index.html", _PAGE)
     return ict, results
 
 

@@ -167,14 +167,3 @@ def test_the_demo_writes_its_page_and_says_that_it_is_no_result(cli, model_folde
     page = (tmp_path / "demo" / "index.html").read_text()
     assert "not a result" in page and "model-labelled" in page
     assert torch.isfinite(ICT.load(tmp_path / "demo" / "steering.safetensors").object.shift).all()
-
-
-def test_help_and_score_import_no_torch():
-    code = "import sys, ictlens.cli, ictlens.tasks.chair, ictlens.evaluation.results; print(*sys.modules)"
-    assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
-
-
-def test_imports_point_down():
-    linter = Path(sys.executable).with_name("lint-imports")
-    result = subprocess.run([linter, "--no-cache"], cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout

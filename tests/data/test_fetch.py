@@ -1,73 +1,23 @@
 """`ictlens data` against a server on this machine, and `ictlens reproduce` on what it fetched."""
 
-import hashlib
-import io
 import json
-import threading
-import zipfile
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import mirror
 import pytest
 import qwen_vl_reference
 import tiny
 import torch
-from conftest import write_coco
 from layouts import write_hub_copy, write_mme
 
-from ictlens import ICT, InputError, build_questions, load_coco
+from ictlens import ICT, InputError, load_coco
 from ictlens.core.files import digest
 from ictlens.core.images import Box
 from ictlens.core.records import read_records
-from ictlens.data import download
-from ictlens.data.fetch import fetch
-from ictlens.data.sources import SUBSETS, Sources
+from ictlens.data.sources import Sources
 from ictlens.tasks.mme import PRESETS
 
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        server, start = self.server, int(self.headers.get("Range", "bytes=0-")[6:-1])
-        server.log.append((self.path, start))
-        fault = server.faults[self.path].pop(0) if server.faults.get(self.path) else None
-        if self.path not in server.files or fault == "busy":
-            return self.send_error(503 if fault else 404)
-        start = 0 if fault == "no ranges" else start
-        body = server.files[self.path][start:]
-        self.send_response(206 if start else 200)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write({"cut": body[: len(body) // 2], "garbled": body[::-1]}.get(fault, body))
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def site(tmp_path, monkeypatch):
-    """Twenty COCO photos, of which the questions name nine, and three GQA photos in a folder."""
-    monkeypatch.setattr(download, "_WAITS", (0, 0, 0))
-    coco = write_coco(tmp_path / "coco", 20, seed=2, name="COCO_val2014_{:012}.jpg")
-    gqa = write_coco(tmp_path / "gqa", 3, seed=3, name="{}.jpg")
-    with zipfile.ZipFile(archive := io.BytesIO(), "w") as files:
-        files.write(tmp_path / "coco" / "instances.json", "annotations/instances_val2014.json")
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.log, server.faults, root = [], {}, f"http://127.0.0.1:{server.server_port}"
-    server.files = {f"/val2014/{photo.image.name}": photo.image.read_bytes() for photo in coco}
-    server.files["/annotations/annotations_trainval2014.zip"] = archive.getvalue()
-    server.sources = Sources(root, root, hashlib.sha256(archive.getvalue()).hexdigest(), {})
-    for subset in SUBSETS:
-        source, _, sampling = subset.split("_")
-        questions = build_questions({"coco": coco[:8], "aokvqa": coco[6:9], "gqa": gqa}[source], sampling=sampling)
-        rows = [question.row(question.image.name) for question in questions]
-        server.files[server.sources.questions(subset).removeprefix(root)] = json.dumps(rows).encode()
-        server.sources.question_digests[subset] = digest([[row["image"], row["text"], row["label"]] for row in rows])
-    options = {"gqa": tmp_path / "gqa" / "images", "fit_photos": 8, "sources": server.sources, "progress": False}
-    server.fetch = lambda **changes: fetch(tmp_path / "data", **options | changes)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+site = pytest.fixture(mirror.serve, name="site")
 
 
 def names(folder):
@@ -116,6 +66,41 @@ def test_a_wrong_or_missing_file_is_named_and_never_kept(site, tmp_path):
     (tmp_path / "gqa" / "images" / "2.jpg").unlink()
     with pytest.raises(InputError, match=r"lacks 1 of the GQA photos, such as 2\.jpg"):
         site.fetch(parts=["gqa"])
+
+
+def test_a_download_that_broke_off_goes_on_in_the_next_run(site, tmp_path):
+    path = "/annotations/annotations_trainval2014.zip"
+    site.faults = {path: ["cut", "busy", "busy"]}
+    with pytest.raises(InputError, match="HTTP 503"):
+        site.fetch()
+    site.fetch()
+    assert [start for asked, start in site.log if asked == path][-1] == len(site.files[path]) // 2
+    assert names(tmp_path / "data" / "fit") == {"annotations_trainval2014.zip", "images", "instances.json"}
+
+
+def test_only_our_own_annotations_are_replaced(site, tmp_path):
+    file = tmp_path / "data" / "fit" / "instances.json"
+    site.fetch()
+    site.fetch(fit_photos=10)
+    assert len(json.loads(file.read_text())["images"]) == 10
+    file.write_text(mine := json.dumps(json.loads((tmp_path / "coco" / "instances.json").read_text()), indent=1) + "\n")
+    with pytest.raises(InputError, match=r"instances\.json: is not"):
+        site.fetch()
+    assert file.read_text() == mine
+
+
+def test_a_browsers_part_file_is_neither_continued_nor_deleted(site, tmp_path):
+    (part := tmp_path / "data" / "pope" / ".coco_pope_random.json.part").parent.mkdir(parents=True)
+    part.write_text("mine")
+    site.fetch()
+    assert part.read_text() == "mine"
+
+
+def test_real_data_is_not_fetched_into_the_samples(site, cli, tmp_path):
+    cli("data", "--samples", "--out", tmp_path / "data")
+    with pytest.raises(InputError, match="must not mix"):
+        site.fetch()
+    assert not site.log
 
 
 def test_gqa_comes_from_a_hub_copy(site, tmp_path):

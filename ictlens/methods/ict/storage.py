@@ -8,9 +8,9 @@ from typing import Any
 import safetensors.torch
 
 from ictlens.core.errors import InputError, first_line
-from ictlens.core.files import write_bytes
 from ictlens.core.heads import ModelId
 from ictlens.core.interventions import Shift
+from ictlens.core.ownership import safetensors_kind
 from ictlens.core.photo_ids import ImageId
 from ictlens.core.shipped import SHIPPED
 from ictlens.core.version import __version__
@@ -21,6 +21,7 @@ from ictlens.methods.plus.readout import Plus
 FORMAT = 2
 
 _KEY = "ictlens.steering"
+STEERING = safetensors_kind("a steering file", _KEY)
 _TENSORS = ("accuracy", "margin", "shift", "norm", "trusted", "untrusted")
 _FACTS = ("sample", "n_pairs", "floor")
 _PLUS = ("weights", "bias", "shift")
@@ -38,7 +39,7 @@ def write(path: Path, fields: dict[str, Any]) -> None:
     if plus := fields["plus"]:
         about["plus"] = plus.held_back
         tensors |= {"plus.weights": plus.weights, "plus.bias": plus.bias, "plus.shift": plus.shift.vectors}
-    write_bytes(path, safetensors.torch.save(tensors, {_KEY: json.dumps(about)}))
+    STEERING.write(path, safetensors.torch.save(tensors, {_KEY: json.dumps(about)}))
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -7,26 +7,31 @@ from pathlib import Path
 from typing import Any
 
 from ictlens import viz
-from ictlens.core.files import remember, resumable
-from ictlens.core.page import Page
-from ictlens.core.processes import from_main
+from ictlens.core.files import check_checkpoints, check_resumable, remember, resumable
+from ictlens.core.lock import LOCK, LOCK_NAME
+from ictlens.core.page import Page, page_kind
+from ictlens.core.processes import from_main, is_main
 from ictlens.core.tables import Table
 from ictlens.data.detectors.loading import load_detector
 from ictlens.data.photos import pick
+from ictlens.data.sources import Layout
 from ictlens.evaluation.evaluate import evaluate
 from ictlens.evaluation.folder import Folder
+from ictlens.evaluation.folder_files import check_results_folder, settings_kind
 from ictlens.evaluation.sweep import sweep
 from ictlens.methods.ict.fit import ICT
+from ictlens.methods.ict.storage import STEERING
 from ictlens.methods.registry import PLUS, WITH_STEERING, Method, named
 from ictlens.models.hooked import HookedLVLM
+from ictlens.tasks.base import by_benchmark
 from ictlens.tasks.pope import photos_of
 from ictlens.workflows.reproduction import paper, tables
 from ictlens.workflows.reproduction.latency import measure_latency
 from ictlens.workflows.reproduction.plan import CALIBRATION, Plan
-from ictlens.workflows.sample_data import holds_samples
 
 _FEWEST_FIT_PHOTOS = 8
 _TIMED_PHOTOS = 5
+_PAGE = page_kind("a reproduction's page", "ICT reproduced on .*")
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,29 @@ _OURS = _Protocol(
 )
 
 
+def check_reproduction_folder(plan: Plan, out: Path) -> None:
+    """Raise if any of the experiments would harm a file in `out`. It needs no model and changes nothing."""
+    if not is_main():
+        return
+    settings_kind("reproduction").check(out / "settings.json")
+    LOCK.check(out / LOCK_NAME)
+    _PAGE.check(out / "index.html")
+    check_checkpoints(out / "latency")
+    pope = plan.inputs.pope
+    experiments: dict[str, list[Any]] = {
+        "pope": list(pope.values()),
+        "mme": plan.inputs.mme,
+        "transfer": [questions for name, questions in pope.items() if plan.transfer_from and name.startswith("gqa")],
+        "sweep": list(pope.values())[:1],
+    }
+    for protocol in (_PAPER, _OURS):
+        STEERING.check(file := out / protocol.name / "steering.safetensors")
+        check_resumable(file)
+        for name, questions in experiments.items():
+            if questions:
+                check_results_folder(file.with_name(name), by_benchmark(questions), methods=["*"])
+
+
 def reproduce(
     model: HookedLVLM,
     plan: Plan,
@@ -70,10 +98,11 @@ def reproduce(
     `limit` caps the photos per benchmark and per fit (a fit gets at least 8). The same call resumes.
     """
     plan.require()
+    check_reproduction_folder(plan, out)
     other = plan.transfer_from and ICT.load(plan.transfer_from)
     if other:
         other.shift(transfer=True).check(model.id)
-    folder, run = Folder(out), _Run(model, plan, out, limit, seed, progress)
+    folder, run = Folder(out, holds="reproduction"), _Run(model, plan, out, limit, seed, progress)
     with folder.held({**model.shared_prefix().signature, "limit": str(limit), "seed": seed, "detector": plan.detector}):
         run.preamble()
         run.fit(folder)
@@ -84,7 +113,7 @@ def reproduce(
             run.transfer(other)
         run.sweep()
         run.latency()
-        run.page.save(out / "index.html")
+        run.page.save(out / "index.html", _PAGE)
     return run.printed
 
 
@@ -120,7 +149,7 @@ class _Run:
             )
 
     def preamble(self) -> None:
-        if (samples := holds_samples(self.plan.data)) or self.limit:
+        if (samples := Layout(self.plan.data).samples_note.exists()) or self.limit:
             size = "sample photos, not POPE's" if samples else f"at most {self.limit} photos per benchmark"
             caveat = f"A quick run on {size}: it checks the mechanics, and is no result."
             self.page.text(caveat, notice=True)
