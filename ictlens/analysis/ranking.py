@@ -14,6 +14,7 @@ def ranked(
     total, n_heads = scores.numel(), scores.shape[1]
     if not 1 <= top_k <= total:
         raise InputError(f"top_k={top_k}, but this model has {total} heads; choose 1 to {total}")
-    order = (scores if ties is None else ties).flatten().argsort(descending=True, stable=True)
+    scores = scores.cpu()
+    order = (scores if ties is None else ties.cpu()).flatten().argsort(descending=True, stable=True)
     order = order[scores.flatten()[order].argsort(descending=True, stable=True)]
     return [Head(*divmod(index, n_heads)) for index in order[:top_k].tolist()]

@@ -28,7 +28,7 @@ def cka(a: Float[Tensor, "m row a"], b: Float[Tensor, "n row b"]) -> Float[Tenso
     >>> round(cka(x, 3 * x @ rotation(8, torch.Generator().manual_seed(0))).item(), 4)
     1.0
     """
-    return _unit_grams(a) @ _unit_grams(b).T
+    return _unit_grams(a) @ _unit_grams(b).to(a.device).T
 
 
 def _unit_grams(features: Float[Tensor, "set row feature"]) -> Float[Tensor, "set pair"]:
@@ -42,23 +42,24 @@ def _unit_grams(features: Float[Tensor, "set row feature"]) -> Float[Tensor, "se
 
 
 def best_pairing(similarity: Float[Tensor, "m n"]) -> tuple[Int[Tensor, "pair"], Int[Tensor, "pair"]]:
-    """Rows and columns, each used at most once, whose similarities have the largest sum."""
-    rows, columns = linear_sum_assignment(similarity.numpy(), maximize=True)
+    """Rows and columns, each used at most once, whose similarities have the largest sum; on the CPU."""
+    rows, columns = linear_sum_assignment(_array(similarity), maximize=True)
     return torch.from_numpy(rows), torch.from_numpy(columns)
 
 
 def rotation(size: int, generator: torch.Generator) -> Float[Tensor, "size size"]:
-    """An orthogonal matrix, drawn evenly from all of them."""
-    q, r = torch.linalg.qr(torch.randn(size, size, generator=generator))
+    """An orthogonal matrix, drawn evenly from all of them, on the generator's device."""
+    q, r = torch.linalg.qr(torch.randn(size, size, generator=generator, device=generator.device))
     return q * r.diagonal().sign()
 
 
 def ridge(x: Float[Tensor, "row a"], y: Float[Tensor, "row b"], penalty: float) -> Float[Tensor, "a b"]:
     """The linear map from centred `x` to centred `y`. `penalty` is relative to the mean variance of `x`."""
-    x, y = x.double() - x.double().mean(0), y.double() - y.double().mean(0)
+    device, x, y = x.device, x.cpu().double(), y.cpu().double()  # Apple's MPS has no float64
+    x, y = x - x.mean(0), y - y.mean(0)
     gram = x.T @ x
     damping = (penalty * gram.diagonal().mean()).clamp_min(1e-12)
-    return torch.linalg.solve(gram + damping * torch.eye(len(gram)), x.T @ y).float()
+    return torch.linalg.solve(gram + damping * torch.eye(len(gram), device="cpu"), x.T @ y).float().to(device)
 
 
 def project(vectors: Float[Tensor, "row d"], method: Projection, *, seed: int = 0) -> Float[np.ndarray, "row 2"]:
@@ -68,6 +69,10 @@ def project(vectors: Float[Tensor, "row d"], method: Projection, *, seed: int = 
     if len(vectors) < FEWEST_ROWS or vectors.shape[1] < 2 or (vectors == vectors[0]).all():
         raise InputError(f"a map needs at least {FEWEST_ROWS} vectors that differ, and there are {len(vectors)}")
     if method == "pca":
-        return PCA(2, random_state=seed).fit_transform(vectors.numpy())
+        return PCA(2, random_state=seed).fit_transform(_array(vectors))
     perplexity = min(30, (len(vectors) - 1) / 3)
-    return TSNE(perplexity=perplexity, max_iter=500, angle=0.8, random_state=seed).fit_transform(vectors.numpy())
+    return TSNE(perplexity=perplexity, max_iter=500, angle=0.8, random_state=seed).fit_transform(_array(vectors))
+
+
+def _array(values: Tensor) -> np.ndarray:
+    return values.detach().cpu().float().numpy()

@@ -12,7 +12,7 @@ from ictlens.analysis.similarity import ridge
 from ictlens.core.heads import Head
 
 type Probe = tuple[Float[Tensor, "layer head d_head"], float]
-"""Weights, which are zero on the heads that are not read, and a bias."""
+"""Weights, which are zero on the heads that are not read, on the activations' device; and a bias."""
 
 _SHRINKAGE = 0.1
 _RIDGE = 0.01
@@ -22,6 +22,7 @@ def best_heads(
     z: Float[Tensor, "row layer head d_head"], label: Bool[Tensor, "row"], weight: Float[Tensor, "row"], count: int
 ) -> list[Head]:
     """The `count` heads (or all) whose outputs, each alone, explain most of the label's variance."""
+    label, weight = label.to(z.device), weight.float().to(z.device)
     used = weight > 0
     share, sign, explained = weight[used] / weight.sum(), label[used] * 2.0 - 1, []
     for layer in z.unbind(1):
@@ -29,7 +30,7 @@ def best_heads(
         x = x - (share @ x)[:, None]
         covariance, towards = (x * share[:, None]).mT @ x, (share * sign) @ x
         shrinkage = (_SHRINKAGE * covariance.diagonal(0, 1, 2).mean(1)).clamp_min(1e-12)
-        covariance += shrinkage[:, None, None] * torch.eye(x.shape[2])
+        covariance += shrinkage[:, None, None] * torch.eye(x.shape[2], device=z.device)
         explained.append((towards * torch.linalg.solve(covariance, towards)).sum(1))
     return ranked(min(count, z.shape[1] * z.shape[2]), torch.stack(explained))
 
@@ -41,11 +42,12 @@ def sparse_logistic(
     weight: Float[Tensor, "row"],
     penalty: float,
 ) -> Probe:
-    """The log-odds of the label. `penalty` is scikit-learn's `alpha`, for weights that average 1."""
+    """A probe for the label's log-odds. `penalty` is scikit-learn's `alpha`, for weights that average 1."""
+    label, weight = label.cpu(), weight.cpu()
     used = weight > 0
     x = _Features(z, heads, used)
     fitted = LogisticRegression(alpha=penalty, max_iter=1000)
-    fitted.fit(x.values.double().numpy(), label[used].numpy(), (weight[used] / weight[used].mean()).numpy())
+    fitted.fit(x.values.cpu().double().numpy(), label[used].numpy(), (weight[used] / weight[used].mean()).numpy())
     return x.probe(torch.from_numpy(fitted.coef_[0]).float(), float(fitted.intercept_[0]))
 
 
@@ -55,8 +57,8 @@ def sparse_ridge(
     target: Float[Tensor, "row"],
     weight: Float[Tensor, "row"],
 ) -> Probe:
-    """The target itself, by least squares."""
-    x, y = _Features(z, heads, weight > 0), target[weight > 0]
+    """A probe that predicts the target, by ridge regression."""
+    x, y = _Features(z, heads, weight > 0), target.cpu()[weight.cpu() > 0].float()
     return x.probe(ridge(x.values, y[:, None], _RIDGE)[:, 0], float(y.mean()))
 
 
@@ -64,14 +66,14 @@ class _Features:
     """Some heads' outputs side by side, centred, and scaled so that each head counts alike."""
 
     def __init__(self, z: Float[Tensor, "row layer head d_head"], heads: Sequence[Head], used: Bool[Tensor, "row"]):
-        self._shape, (self._layers, self._heads) = z.shape[1:], torch.tensor(heads).T
-        x = z[:, self._layers, self._heads][used].float()
+        self._shape, (self._layers, self._heads) = z.shape[1:], torch.tensor(heads, device=z.device).T
+        x = z[:, self._layers, self._heads][used.to(z.device)].float()
         self._mean = x.mean(0)
         self._scale = (x.var(0, correction=0).mean(1, keepdim=True) * len(heads)).sqrt().clamp_min(1e-6)
         self.values = ((x - self._mean) / self._scale).flatten(1)
 
     def probe(self, coefficients: Float[Tensor, "feature"], intercept: float) -> Probe:
         """A linear function of `values`, as one of the raw activations."""
-        weights = coefficients.view_as(self._mean) / self._scale
-        spread = torch.zeros(self._shape).index_put((self._layers, self._heads), weights)
+        weights = coefficients.to(self._mean).view_as(self._mean) / self._scale
+        spread = weights.new_zeros(self._shape).index_put((self._layers, self._heads), weights)
         return spread, intercept - float((weights * self._mean).sum())

@@ -5,27 +5,33 @@ from jaxtyping import Float
 from torch import Tensor
 
 _MAX_STEPS = 200
-_STEP_SIZES = 0.5 ** torch.arange(12.0)
+_STEP_SIZES = [0.5**halvings for halvings in range(12)]
 
 
-def fit_svms(x: Float[Tensor, "problem row feature"], y: Float[Tensor, "row"]) -> Float[Tensor, "problem feature"]:
-    """The weights that minimise |w|^2 / 2 + sum(max(0, 1 - y w.x)^2) for each problem, with y = 1 or -1.
+def fit_svms(
+    x: Float[Tensor, "problem row feature"], y: Float[Tensor, "row"], cost: Float[Tensor, "row"] | None = None
+) -> Float[Tensor, "problem feature"]:
+    """The weights that minimise |w|^2 / 2 + sum(cost max(0, 1 - y w.x)^2) for each problem, with y = 1 or -1.
 
-    With a column of ones in `x` this is `LinearSVC()`'s objective. It is quadratic while the set of rows
-    inside the margin stays the same, so a full Newton step that leaves the set unchanged ends the search.
+    With a column of ones in `x` this is `LinearSVC()`'s objective, and `cost` (by default 1) its `sample_weight`. It
+    is quadratic while the set of rows inside the margin stays the same, so a full Newton step that leaves the set
+    unchanged ends the search.
     """
-    signed = x * y[:, None]
+    cost = torch.ones_like(y) if cost is None else cost
+    root = cost.sqrt()  # scaling a row and its margin by this scales its squared loss by the cost
+    signed = x * (y * root)[:, None]
     n_problems, _, n_features = signed.shape
     solution = signed.new_zeros(n_problems, n_features)
     live = torch.arange(n_problems, device=x.device)
-    weights, slack = solution.clone(), torch.ones_like(signed[..., 0])
-    sizes, identity = _STEP_SIZES.to(signed), torch.eye(n_features).to(signed)
+    weights, slack = solution.clone(), root.to(signed).repeat(n_problems, 1)
+    sizes, identity = signed.new_tensor(_STEP_SIZES), torch.eye(n_features, dtype=signed.dtype, device=x.device)
     hessian = torch.baddbmm(identity, signed.mT, signed, alpha=2)
     for _ in range(_MAX_STEPS):
         gradient = weights - 2 * (slack.relu()[:, None] @ signed)[:, 0]
         factor, failed = torch.linalg.cholesky_ex(hessian, upper=True)  # several times faster than lower in MKL
         if failed.any() and x.dtype != torch.float64:  # features too large for float32's precision
-            return fit_svms(x.double(), y.double()).to(x.dtype)
+            on_cpu = (each.cpu().double() for each in (x, y, cost))  # Apple's MPS has no float64
+            return fit_svms(*on_cpu).to(x.dtype).to(x.device)
         step = -torch.cholesky_solve(gradient[..., None], factor, upper=True)[..., 0]
         change = (step[:, None] @ signed.mT)[:, 0]
 

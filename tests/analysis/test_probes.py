@@ -7,12 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import close
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import accuracy_score
+from sklearn.metrics import accuracy_score, balanced_accuracy_score
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import LinearSVC
 
 from ictlens import InputError, Shift, mean_shift, train_probes
 from ictlens.analysis.probes import assign_folds
+from ictlens.analysis.similarity import best_pairing, cka, project, ridge, rotation
+from ictlens.analysis.sparse import best_heads, sparse_logistic, sparse_ridge
 from ictlens.analysis.svm import fit_svms
 
 quick = settings(derandomize=True, deadline=None, max_examples=30, database=None)
@@ -68,6 +70,55 @@ def test_no_group_is_in_both_folds_and_order_does_not_matter(groups, seed):
     )
     assert first and second and not first & second
     assert assign_folds(len(groups), len(groups), groups=torch.tensor(groups[::-1]), seed=seed).tolist() == fold[::-1]
+
+
+@pytest.mark.parametrize("estimator", [None, LogisticRegression(), KNeighborsClassifier(9)], ids=str)
+@pytest.mark.parametrize("n_trusted", [180, 20])
+def test_uneven_sides_score_chance_on_noise_and_still_show_a_signal(estimator, n_trusted):
+    rows = sides(200)[0]
+    rows[:n_trusted, 2, 1] += 1
+    scores = train_probes(rows[:n_trusted], rows[n_trusted:], estimator=estimator, floor=True)
+    noise = scores.accuracy.flatten().sort().values[:-1]
+    assert scores.top_heads(1) == [(2, 1)] and scores.accuracy[2, 1] > 0.75
+    assert float(noise.mean()) == pytest.approx(0.5, abs=0.05) and noise.max() < 0.7 and scores.floor < 0.7
+
+
+def test_uneven_sides_equal_scikit_learns_balanced_svm_and_accuracy():
+    x, y, fold = sides(100)[0], np.arange(100) < 80, assign_folds(80, 20).numpy()
+    x[:80] += 0.4
+    scores = train_probes(x[:80], x[80:])
+    for layer, head in np.ndindex(3, 5):
+        probe, own = LinearSVC(tol=1e-8, class_weight="balanced"), x[:, layer, head].numpy()
+        right = [balanced_accuracy_score(y[~at], probe.fit(own[at], y[at]).predict(own[~at])) for at in (fold, ~fold)]
+        assert float(scores.accuracy[layer, head]) == pytest.approx(np.mean(right))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_strided_half_precision_rows_score_as_their_float32_copy(dtype):
+    halves = (300 * sides()).to(dtype)[:, :, ::2, 1:4]
+    found, expected = train_probes(*halves), train_probes(*halves.float().contiguous())
+    assert torch.equal(found.accuracy, expected.accuracy) and torch.equal(found.margin, expected.margin)
+
+
+def test_no_result_depends_on_the_default_device():
+    (a, b), label, weight = sides(), torch.arange(60) % 2 == 0, torch.ones(60)
+
+    def results():
+        return [
+            assign_folds(9, 5),
+            fit_svms(a[:, 0].transpose(0, 1) * 100 + 1e5, label * 2.0 - 1),
+            best_heads(a, label, weight, 2),
+            sparse_logistic(a, [(0, 1)], label, weight, 0.1)[0],
+            sparse_ridge(a, [(0, 1)], label.float(), weight)[0],
+            best_pairing(cka(a[:3, 0], b[:3, 0]))[1],
+            ridge(a[:, 0, 0], b[:, 0, 0], 0.1),
+            rotation(4, torch.Generator().manual_seed(0)),
+            project(a[:, 0, 0].bfloat16(), "pca"),
+        ]
+
+    with torch.device("meta"):
+        found = results()
+    np.testing.assert_equal([np.asarray(each) for each in found], [np.asarray(each) for each in results()])
 
 
 def test_a_tie_in_accuracy_goes_to_the_wider_margin():
