@@ -1,10 +1,12 @@
-"""A model's reply, how long it may be, and whether it says yes or no."""
+"""A model's reply, how long it may be, which part of it is the answer, and whether that says yes or no."""
 
 import re
 import unicodedata
 from dataclasses import dataclass
 
 _YES_OR_NO = re.compile(r"\b(yes|no)\b", re.IGNORECASE)
+_THINK_TAG = re.compile(r"<(/?)think(?:ing)?>", re.IGNORECASE)
+_ANSWER_TAG = re.compile(r"</?answer>", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,34 @@ class Task:
     """How much noise VCD uses on it."""
 
 
-def parse_answer(text: str) -> bool | None:
-    """What a reply says: its first whole word that is yes or no, in any letter case; None if it has neither.
+def has_thinking(text: str) -> bool:
+    """Whether a reply has a `<think>` block, or either end of one."""
+    return _THINK_TAG.search(text) is not None
 
-    >>> [parse_answer(text) for text in ("YES!", "There is no cat.", "A snowboard, I know.", "")]
+
+def is_thinking(text: str) -> bool:
+    """Whether a reply, or a prompt, ends inside a `<think>` block."""
+    return _THINK_TAG.findall(text)[-1:] == [""]
+
+
+def after_thinking(text: str) -> str:
+    """The part of a reply that is scored: what follows its last `</think>`, or all of it if it has no such block.
+
+    It is empty while a block is open. The opening tag may be missing, since some chat templates write it.
+
+    >>> [after_thinking(text) for text in ("<think>No?</think> Yes", "No?</think> Yes", "<think>No", "No")]
+    ['Yes', 'Yes', '', 'No']
+    """
+    if not has_thinking(text):
+        return text
+    return "" if is_thinking(text) else _ANSWER_TAG.sub("", _THINK_TAG.split(text)[-1]).strip()
+
+
+def parse_answer(text: str) -> bool | None:
+    """The first whole word after any `<think>` block that is yes or no, in any letter case; None if there is none.
+
+    >>> [parse_answer(text) for text in ("YES!", "There is no cat.", "A snowboard, I know.", "<think>No")]
     [True, False, None, None]
     """
-    match = _YES_OR_NO.search(unicodedata.normalize("NFC", text))
+    match = _YES_OR_NO.search(unicodedata.normalize("NFC", after_thinking(text)))
     return match[1].lower() == "yes" if match else None

@@ -32,7 +32,7 @@ class Record:
     def of(cls, value: Any, source: str) -> Record:
         if not isinstance(value, dict):
             raise InputError(f"{source}: expected a JSON object, found {json.dumps(value)[:40]}")
-        return cls({_key(key): item for key, item in value.items()}, source)
+        return cls({field_name(key): item for key, item in value.items()}, source)
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.source}: {cause}")
@@ -79,7 +79,8 @@ class Record:
 
 
 @lru_cache(maxsize=256)
-def _key(name: str) -> str:
+def field_name(name: str) -> str:
+    """A column's or key's name as a `Record` has it: "Question ID" is `question_id`."""
     return "_".join(name.lower().split())
 
 
@@ -114,7 +115,7 @@ def read_json(path: str | os.PathLike[str]) -> Any:
 
 def _header(cells: list[str]) -> list[str]:
     """Column names. Where there is no `image` column, another word for one stands in."""
-    names = list(map(_key, cells))
+    names = list(map(field_name, cells))
     return names if "image" in names else ["image" if name in _IMAGE_COLUMNS else name for name in names]
 
 

@@ -4,10 +4,12 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from ictlens.core.errors import InputError
+from ictlens.core.files import digest
 from ictlens.core.records import read_text
 
 _WORDS = Path(__file__).with_name("coco_words.txt")
@@ -45,6 +47,8 @@ _PAIRS = {
     "home plate": "",
     "train track": "",
 }
+# What may stand between the two words of a name: spaces, and Markdown's emphasis. No punctuation, tab or line break.
+_WITHIN_NAME = re.compile(r"\**[ \xa0]+\**")
 
 
 class Mention(NamedTuple):
@@ -73,6 +77,15 @@ class Lexicon:
             raise InputError(f"{path}: the word list is empty")
         return cls({word: line[0] for line in lines for word in line})
 
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the word list, which tells scores made with different lists apart."""
+        return digest(dict(self.classes))
+
+    def class_of(self, name: str) -> str:
+        """The class that an annotation's name stands for; the name in lower case if the list lacks it."""
+        return self.classes.get(name.lower(), name.lower())
+
     def mentions(self, caption: str) -> list[str]:
         """The class of each object word in a caption, in order and with repeats.
 
@@ -84,11 +97,12 @@ class Lexicon:
         return [mention.name for mention in self.find(caption)]
 
     def find(self, caption: str) -> list[Mention]:
-        """The same, with where each stands."""
+        """Each object word of a caption, in order, with its class and its place in the text."""
         spans = list(re.finditer(r"[^\W\d_]+(?:-[^\W\d_]+)*", caption))
         words, found, at = [span[0].lower() for span in spans], [], 0
         while at < len(words):
-            pairs = _singulars(" ".join(words[at : at + 2])) if at + 1 < len(words) else ()
+            joined = at + 1 < len(words) and _WITHIN_NAME.fullmatch(caption, spans[at].end(), spans[at + 1].start())
+            pairs = _singulars(" ".join(words[at : at + 2])) if joined else ()
             pair = next((form for form in pairs if form in _PAIRS or form in self.classes), None)
             word = _PAIRS.get(pair, pair) if pair else next(filter(self.classes.get, _singulars(words[at])), "")
             first, at = at, at + (2 if pair else 1)

@@ -2,7 +2,6 @@
 
 import ast
 import os
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,34 +16,18 @@ from ictlens.core.image_files import require_folder
 from ictlens.core.records import Record
 from ictlens.data.hub import hub_rows
 from ictlens.tasks.base import Item, Metrics, Scorer, Weights
+from ictlens.tasks.choice_replies import parse_choice
+from ictlens.tasks.metric import ACCURACY, PARSED, Metric
 from ictlens.tasks.question_files import image_of, unique_rows
 
 _INSTRUCTION = "Answer with the option's letter from the given choices directly."
 
 
-def parse_choice(reply: str, options: Sequence[str]) -> str | None:
-    """The letter that a reply picks: `(B)`, else a bare `B`, else, in a long reply, an option's text.
-
-    The last mention wins. Where MMMU's own parser would guess at random, this gives None.
-
-    >>> replies = ("B.", "Not (B) but (A)", "I am sure that it is a dog", "?")
-    >>> [parse_choice(reply, ["a cat", "a dog"]) for reply in replies]
-    ['B', 'A', 'B', None]
-    """
-    letters = ascii_uppercase[: len(options)]
-    for pattern in (rf"\(([{letters}])\)", rf"(?<![^\s*'\"])([{letters}])(?![^\s*'\".,:;!?)])"):
-        if found := re.findall(pattern, reply):
-            return str(found[-1])
-    at, letter = max(
-        (reply.lower().rfind(option.lower()), letter) for option, letter in zip(options, letters, strict=True)
-    )
-    return letter if at >= 0 and len(reply.split()) > 5 else None
-
-
 class ChoiceScorer(Scorer):
     """A reply that picks no option is wrong."""
 
-    headline: ClassVar[tuple[str, ...]] = ("accuracy",)
+    version: ClassVar[int] = 2
+    metrics: ClassVar[tuple[Metric, ...]] = (ACCURACY, PARSED)
 
     def __init__(self, items: Sequence[Choice], answers: Sequence[Answer]) -> None:
         super().__init__(items, answers)

@@ -9,12 +9,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from ictlens.core.answers import Answer, Task
+from ictlens.core.answers import Answer, Task, after_thinking
 from ictlens.core.errors import InputError
 from ictlens.core.image_files import images_in
 from ictlens.core.records import Record, read_text
 from ictlens.data.hub import hub_rows, is_hub_copy
 from ictlens.tasks.base import Metrics, Scorer, Weights
+from ictlens.tasks.metric import ACCURACY, Metric
 from ictlens.tasks.yesno import Question, YesNoScorer, label_of
 
 PERCEPTION = (
@@ -42,12 +43,17 @@ HUB_COPY = "lmms-lab/MME"
 class MMEScorer(YesNoScorer):
     """MME's score is 100 x (accuracy + the share of images with both answers right)."""
 
-    headline: ClassVar[tuple[str, ...]] = ("score", *YesNoScorer.headline)
+    version: ClassVar[int] = 2
+    metrics: ClassVar[tuple[Metric, ...]] = (
+        Metric("score", better="higher", headline=True, decimals=1),
+        ACCURACY,
+        Metric("accuracy_plus", "acc+", scale=100, better="higher"),
+    )
 
     @staticmethod
     def parse(text: str) -> bool | None:
-        """MME's own rule: yes, or else no, anywhere in the first four characters."""
-        start = text.lower()[:4]
+        """MME's own rule: yes, or else no, anywhere in the first four characters after any `<think>` block."""
+        start = after_thinking(text).lower()[:4]
         return True if "yes" in start else False if "no" in start else None
 
     def __init__(self, items: Sequence[Question], answers: Sequence[Answer]) -> None:

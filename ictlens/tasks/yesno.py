@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 from jaxtyping import Float
 
-from ictlens.core.answers import Answer, Task, parse_answer
+from ictlens.core.answers import Answer, Task, has_thinking, parse_answer
 from ictlens.core.errors import InputError
 from ictlens.core.records import Record
 from ictlens.tasks.base import Item, Metrics, Scorer, Weights
+from ictlens.tasks.metric import ACCURACY, PARSED, Metric
 
 PROMPTS = {
     "yes-no": " Please answer yes or no.",
@@ -29,18 +30,37 @@ def check_prompt(prompt: str) -> None:
         raise InputError(f"unknown prompt {prompt!r}; choose from {', '.join(PROMPTS)}")
 
 
+def as_label(value: Any) -> bool | None:
+    """True or False if a value is a bare label, such as "Yes", "n" or 1; else None."""
+    return _LABELS.get(str(value).strip().rstrip(".").lower())
+
+
 def label_of(row: Record) -> bool:
     """A row's true answer."""
-    label = _LABELS.get(str(row.get("label", "answer")).strip().rstrip(".").lower())
+    label = as_label(row.get("label", "answer"))
     if label is None:
         raise row.error(f"the label must be yes or no, not {row.get('label', 'answer')!r}")
     return label
 
 
 class YesNoScorer(Scorer):
-    """Yes is the positive class. A reply that is neither yes nor no is wrong."""
+    """POPE's metrics, with yes as the positive class.
 
-    headline: ClassVar[tuple[str, ...]] = ("accuracy", "f1", "auroc")
+    A reply that is neither yes nor no counts as the wrong one of the two: a miss where the truth is yes, and a
+    false alarm where it is no. `yes_ratio` is the share of replies that do say yes. AUROC reads no reply: it ranks
+    every question by the margin at its first token, and is left out if that token belongs to a `<think>` block.
+    """
+
+    version: ClassVar[int] = 2
+    metrics: ClassVar[tuple[Metric, ...]] = (
+        ACCURACY,
+        Metric("precision", scale=100, better="higher", minor=True),
+        Metric("recall", scale=100, better="higher", minor=True),
+        Metric("f1", "F1", scale=100, better="higher", headline=True),
+        Metric("auroc", "AUROC", scale=100, better="higher", headline=True),
+        Metric("yes_ratio", "yes", scale=100),
+        PARSED,
+    )
     parse = staticmethod(parse_answer)
 
     def __init__(self, items: Sequence[Question], answers: Sequence[Answer]) -> None:
@@ -50,21 +70,21 @@ class YesNoScorer(Scorer):
         self._yes = np.array([word is True for word in said])
         self._parsed = np.array([word is not None for word in said])
         self.right = self._parsed & (self._yes == self._truth)
-        margins = [answer.margin for answer in answers if answer.margin is not None]
+        margins = [answer.margin for answer in answers if answer.margin is not None and not has_thinking(answer.text)]
         self._margins = np.array(margins) if len(margins) == self.n and 0 < self._truth.sum() < self.n else None
 
     def row(self) -> dict[str, Any]:
         return {**super().row(), "unparsed": int((~self._parsed).sum())}
 
     def weighted(self, weights: Weights) -> Metrics:
-        total, positives, said_yes = weights.sum(1), weights @ self._truth, weights @ self._yes
-        hits = weights @ (self._truth & self._yes)
+        total, positives = weights.sum(1), weights @ self._truth
+        hits, false_alarms = weights @ (self._truth & self.right), weights @ (~self._truth & ~self.right)
         metrics = {
             "accuracy": weights @ self.right / total,
-            "precision": hits / np.maximum(said_yes, 1),
+            "precision": hits / np.maximum(hits + false_alarms, 1),
             "recall": hits / np.maximum(positives, 1),
-            "f1": 2 * hits / np.maximum(said_yes + positives, 1),
-            "yes_ratio": said_yes / total,
+            "f1": 2 * hits / np.maximum(hits + false_alarms + positives, 1),
+            "yes_ratio": weights @ self._yes / total,
             "parsed": weights @ self._parsed / total,
         }
         if self._margins is not None:
