@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ictlens.core.answers import Answer
-from ictlens.evaluation.results import BASELINES
-from ictlens.tasks.base import Item
+from ictlens.evaluation.rows import BASELINES, declaration
+from ictlens.tasks.base import Item, scored_by
 
 FEWEST_IMAGES = 8
 """Fewer photos than this often resample to one value, which would pass for certainty."""
@@ -19,17 +19,19 @@ def score(
     """A row for each method, from one list of answers per sampling seed.
 
     Each headline metric M gets its 95% interval as M_low and M_high, and its difference from each baseline
-    that is present as M_vs_plain or M_vs_yes_bias, also with _low and _high.
+    that is present as M_vs_plain or M_vs_yes_bias, also with _low and _high. Every row has `scorer_version` and
+    `truth`, and `metrics` if the scorer has metrics of its own. `images` names each item's photo.
     """
-    kind = items[0].scorer
+    kind, origin = items[0].scorer, scored_by(items)
     rows: dict[str, dict[str, Any]] = {}
     draws: dict[str, dict[str, np.ndarray]] = {}
     for method, repeats in answers.items():
         scorers = [kind(items, replies) for replies in repeats]
         each = [scorer.row() for scorer in scorers]
-        rows[method] = row = {**each[0], "images": len(set(images))}
+        common = {name: value for name, value in each[0].items() if all(name in one for one in each)}
+        rows[method] = row = {**common, "images": len(set(images)), **origin, **declaration(scorers[0])}
         if len(each) > 1:
-            row |= {name: float(np.mean([one[name] for one in each])) for name in each[0] if name != "n"}
+            row |= {name: float(np.mean([one[name] for one in each])) for name in common if name != "n"}
             row |= {
                 f"{name}_std": float(np.std([one[name] for one in each], ddof=1))
                 for name in kind.headline

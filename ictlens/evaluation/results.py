@@ -1,10 +1,11 @@
 """The table that an evaluation returns."""
 
 import os
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from html import escape
+from pathlib import Path
 from typing import Any
 
 lazy import pandas as pd
@@ -13,27 +14,14 @@ from ictlens.core.errors import InputError
 from ictlens.core.records import read_json
 from ictlens.core.shipped import or_shipped
 from ictlens.core.tables import STYLE, Table
+from ictlens.evaluation.rows import BASELINES, Group, Row, cell, comparable, lead_metric, method_label
+from ictlens.tasks.metric import Metric
 
-type Row = Mapping[str, Any]
-
-COLUMNS = {
-    "score": "score",
-    "accuracy": "accuracy",
-    "accuracy_plus": "acc+",
-    "precision": "precision",
-    "recall": "recall",
-    "f1": "F1",
-    "chair_s": "CHAIRs",
-    "chair_i": "CHAIRi",
-    "object_recall": "recall",
-    "auroc": "AUROC",
-    "yes_ratio": "yes",
-    "parsed": "parsed",
-    "length": "words",
-}
 _NEEDED = {"benchmark", "method", "n"}
-_NOT_FRACTIONS = ("score", "length")
-BASELINES = {"vs_plain": "plain", "vs_yes_bias": "yes-bias"}
+
+# Versions 0.1 and 0.2 marked neither controls nor sweeps, and swept only ICT.
+_OLD_CONTROLS = ("random-shift", "transfer-random")
+ICT_SWEEP = {"swept": True, "swept_method": "ict", "swept_over": "alpha,beta,top_k"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,28 +30,36 @@ class Results:
 
     rows: Sequence[Row]
     notes: Sequence[str] = ()
+    """The caveats that are printed under the tables, each once: those given, and the lines of each row's `notes`."""
     answers: Mapping[tuple[str, str], Mapping[int | str, str]] = field(default_factory=dict)
     """Each reply, by (benchmark, method) and then by question id; of the first seed, if sampled."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """What all its answers share, such as the model, as in a results folder's settings.json. Empty if unknown."""
+
+    def __post_init__(self) -> None:
+        given = (line for note in self.notes for line in note.splitlines())
+        object.__setattr__(self, "notes", list(dict.fromkeys([*given, *_notes_of(self.rows)])))
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Results:
-        """The rows in a folder's results.json; or, by a shipped fit's name, those that docs/results.md reports."""
-        file = or_shipped(folder, "results.json", inside=True)
+        """The results in a folder or its results.json; or, by a shipped fit's name, those in docs/results.md."""
+        file = Path(folder) if Path(folder).is_file() else or_shipped(folder, "results.json", inside=True)
         rows = read_json(file)
         if not (
             isinstance(rows, list) and rows and all(isinstance(row, dict) and row.keys() >= _NEEDED for row in rows)
         ):
             raise InputError(f"{file}: not results of ictlens, which are rows with {', '.join(sorted(_NEEDED))}")
-        return cls(rows)
+        return cls([_upgraded(row) for row in rows], settings=_settings(file.with_name("settings.json")))
 
     def only(self, *, benchmarks: Collection[str] | None = None, methods: Collection[str] | None = None) -> Results:
-        """The rows of these benchmarks and methods."""
+        """The rows of these benchmarks and methods, without the notes that only other rows have."""
         given = {"benchmark": benchmarks, "method": methods}
         wanted = {key: [names] if isinstance(names, str) else names for key, names in given.items()}
         rows = [row for row in self.rows if all(names is None or row[key] in names for key, names in wanted.items())]
         if not rows:
             raise InputError(f"no row is of benchmarks {benchmarks} and methods {methods}")
-        return replace(self, rows=rows)
+        dropped = set(_notes_of(self.rows)) - set(_notes_of(rows))
+        return replace(self, rows=rows, notes=[note for note in self.notes if note not in dropped])
 
     def row(self, method: str, benchmark: str | None = None) -> Row:
         """One method's row. The benchmark may be left out if there is only one."""
@@ -78,24 +74,27 @@ class Results:
         return pd.DataFrame(self.rows)
 
     def tables(self) -> list[Table]:
-        """One table per benchmark."""
-        groups: defaultdict[str, list[Row]] = defaultdict(list)
-        for row in self.rows:
-            groups[row["benchmark"]].append(row)
-        return [_table(name, rows) for name, rows in groups.items()]
+        """A table per benchmark. Rows that another truth or another version of the scorer scored get their own."""
+        return [_table(group) for group in comparable(self.rows)]
 
     def verdicts(self) -> list[str]:
-        """In words, whether ICT differs from plain decoding and from the yes-bias."""
+        """A sentence per benchmark and method on whether it is better or worse than plain decoding and the yes-bias.
+
+        Baselines, controls, the rows of a sweep and rows without intervals get none.
+        """
         sentences = []
-        for row in self.rows:
-            metric = _lead(row)
-            claims = [
-                f"{_direction(row, f'{metric}_{suffix}')} {baseline}"
-                for suffix, baseline in BASELINES.items()
-                if f"{metric}_{suffix}" in row
-            ]
-            if row["method"] in ("ict", "ict-plus") and claims:
-                sentences.append(f"{row['benchmark']}: {row['method']}'s {COLUMNS[metric]} is {', and '.join(claims)}.")
+        for group in comparable(self.rows):
+            for row in group.rows:
+                metric = lead_metric(row)
+                if not metric or row["method"] in BASELINES.values() or row.get("control") or row.get("swept"):
+                    continue
+                claims = [
+                    f"{_comparison(metric, row[f'{gap}_low'], row[f'{gap}_high'])} {group.label(baseline)}"
+                    for suffix, baseline in BASELINES.items()
+                    if f"{(gap := f'{metric.name}_{suffix}')}_low" in row
+                ]
+                if claims:
+                    sentences.append(f"{group.title}: {row['method']}'s {metric.label} is {', and '.join(claims)}.")
         return sentences
 
     def _remarks(self) -> list[str]:
@@ -114,45 +113,53 @@ class Results:
         return f"<style>{STYLE}</style>{''.join(table.html() for table in self.tables())}<p>{remarks}</p>"
 
 
-def _lead(row: Row) -> str:
-    """The metric that a row is judged by."""
-    return next(name for name in COLUMNS if name in row)
+def _notes_of(rows: Iterable[Row]) -> list[str]:
+    return [line for row in rows for line in str(row.get("notes") or "").splitlines() if line.strip()]
 
 
-def _direction(row: Row, difference: str) -> str:
-    if row[f"{difference}_low"] > 0:
-        return "above"
-    return "below" if row[f"{difference}_high"] < 0 else "not distinguishable from"
+def _upgraded(row: Row) -> Row:
+    """A stored row, with the marks that versions 0.1 and 0.2 did not write."""
+    if "scorer_version" in row:
+        return row
+    if row["method"] in _OLD_CONTROLS:
+        return {**row, "control": True}
+    swept = str(row["method"]).startswith("alpha=") and row.keys() >= {"alpha", "beta", "top_k"}
+    return {**row, **ICT_SWEEP} if swept else row
 
 
-def cell(row: Row, name: str, *, sign: str = "", interval: bool = False) -> str:
-    """A metric as it is printed: a fraction in percent, with its spread over seeds or its interval."""
-    if name not in row:
-        return ""
-    scale = 1 if name.startswith(_NOT_FRACTIONS) else 100
-
-    def shown(key: str) -> str:
-        return f"{round(row[key] * scale, 1) + 0.0:{sign}.1f}"
-
-    text = shown(name) + (f"±{shown(f'{name}_std')}" if f"{name}_std" in row else "")
-    return f"{text} [{shown(f'{name}_low')}, {shown(f'{name}_high')}]" if interval and f"{name}_low" in row else text
+def _settings(file: Path) -> dict[str, Any]:
+    """The contents of a settings.json that ictlens wrote; nothing if it is missing or another program's."""
+    with suppress(InputError):
+        if isinstance(settings := read_json(file), dict) and type(settings.get("format")) is int:
+            return settings
+    return {}
 
 
-def _table(benchmark: str, rows: list[Row]) -> Table:
-    lead = _lead(rows[0])
-    metrics = [name for name in COLUMNS if any(name in row for row in rows)]
-    gaps = {f"{lead}_{suffix}": f"vs {baseline}" for suffix, baseline in BASELINES.items()}
-    gaps = {name: title for name, title in gaps.items() if any(name in row for row in rows)}
-    if gaps:  # to keep the table narrow enough for a terminal
-        metrics = [name for name in metrics if name not in ("precision", "recall")]
+def _comparison(metric: Metric, low: float, high: float) -> str:
+    """In words, a difference whose interval runs from `low` to `high`."""
+    if not (low > 0 or high < 0):
+        return "not distinguishable from"
+    if metric.better is None:
+        return "above" if low > 0 else "below"
+    return "better than" if (low > 0) == (metric.better == "higher") else "worse than"
+
+
+def _table(group: Group) -> Table:
+    rows, lead = group.rows, lead_metric(group.rows[0])
+    gaps = {
+        name: f"vs {group.label(baseline)}"
+        for suffix, baseline in BASELINES.items()
+        if lead and (name := f"{lead.name}_{suffix}") in {column for row in rows for column in row}
+    }
+    metrics = [metric for metric in group.metrics if metric == lead or not (gaps and metric.minor)]
     cells = [
         [
-            row["method"],
-            *(cell(row, name, interval=name == lead) for name in metrics),
+            method_label(row),
+            *(cell(row, metric.name, interval=metric == lead) for metric in metrics),
             *(cell(row, name, sign="+", interval=True) for name in gaps),
         ]
         for row in rows
     ]
     photos = f" on {rows[0]['images']} photos" if "images" in rows[0] else ""
-    title = f"{benchmark}: {rows[0]['n']} questions{photos}"
-    return Table(title, ["method", *(COLUMNS[name] for name in metrics), *gaps.values()], cells)
+    title = f"{group.title}: {rows[0]['n']} questions{photos}"
+    return Table(title, ["method", *(metric.label for metric in metrics), *gaps.values()], cells)

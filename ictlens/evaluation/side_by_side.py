@@ -8,18 +8,26 @@ from pathlib import Path
 from ictlens.core.files import write_bytes
 from ictlens.core.images import open_image
 from ictlens.core.page import Page
+from ictlens.core.records import field_name
 from ictlens.core.tables import Table
 from ictlens.tasks.base import Item
 
 type Replies = Mapping[str, Mapping[int | str, str]]
 """By method, then by question id."""
 
+# A column of replies under one of these names would be read as part of the question.
+_QUESTION_FIELDS = ("id", "question", "label", "answer", "options", "category")
+
 
 def write_sheet(path: Path, items: Sequence[Item], replies: Replies) -> None:
-    """A CSV file with a row per question and a column per method."""
-    rows = [item.row(item.image.name) | {name: each[item.id] for name, each in replies.items()} for item in items]
+    """A CSV file with a row per question and a column per method, headed "NAME (method)" if its name is taken."""
+    asked = [item.row(item.image.name) for item in items]
+    columns = list(dict.fromkeys(name for row in asked for name in row))
+    taken = {*map(field_name, columns), *_QUESTION_FIELDS}
+    lines = [[*columns, *(f"{name} (method)" if field_name(name) in taken else name for name in replies)]]
+    for item, row in zip(items, asked, strict=True):
+        lines.append([*(row.get(name, "") for name in columns), *(each[item.id] for each in replies.values())])
     text = io.StringIO()
-    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
     csv.writer(text, quoting=csv.QUOTE_ALL).writerows([_inert(str(cell)) for cell in line] for line in lines)
     write_bytes(path, text.getvalue().encode("utf-8-sig", "replace"))  # without the mark, Excel guesses the encoding
 
@@ -30,7 +38,7 @@ def _inert(cell: str) -> str:
 
 
 def write_page(path: Path, items: Sequence[Item], replies: Replies) -> None:
-    """The same with the photos, for replies that no scorer judges."""
+    """An HTML page with each photo, its questions and every method's replies, for replies that no scorer judges."""
     page, shown = Page(f"{items[0].benchmark}: the replies side by side"), None
     page.text("No judge has rated these replies.")
     for item in items:

@@ -1,106 +1,150 @@
 """Figures of results."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from math import ceil
+from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from ictlens.core.errors import InputError
-from ictlens.evaluation.results import BASELINES, COLUMNS, Results, Row
+from ictlens.evaluation.results import ICT_SWEEP, Results
+from ictlens.evaluation.rows import BASELINES, Group, Row, comparable, method_label, metrics_of
+from ictlens.tasks.metric import Metric
 from ictlens.viz.look import SERIES, finish, line, text
 
-_SWEPT = {"f1": "F1", "accuracy": "Accuracy", "yes_ratio": "Share of yes", "auroc": "AUROC"}
+# Looks only: the panels that come first, with their longer titles, and the symbols that papers use.
+_TITLES = {"f1": "F1", "accuracy": "Accuracy", "yes_ratio": "Share of yes", "auroc": "AUROC"}
+_SYMBOLS = {"alpha": "α", "beta": "β", "gamma": "γ", "top_k": "K"}  # noqa: RUF001
+_BASELINE_DASHES = dict(zip(BASELINES.values(), ("dot", "dash"), strict=True))
 
 
 def sweep_curves(results: Results, *, benchmark: str | None = None) -> go.Figure:
-    """Scores against alpha, a line per K (the paper's Figure 6). By default, of the first benchmark."""
-    benchmark = benchmark or results.rows[0]["benchmark"]
-    rows = [row for row in results.rows if row["benchmark"] == benchmark]
-    swept = [row for row in rows if "alpha" in row]
-    if not swept:
-        raise InputError(f"these results hold no sweep of {benchmark!r}")
-    tied = all(row["alpha"] == row["beta"] for row in swept)
-    curves: defaultdict[str, list[Row]] = defaultdict(list)
-    for row in sorted(swept, key=lambda row: (row["top_k"], 0 if tied else row["beta"], row["alpha"])):
-        curves[f"K = {row['top_k']}" + ("" if tied else f", β = {row['beta']:g}")].append(row)
+    """Scores against a sweep's first setting, with a line per value of its others (the paper's Figure 6).
 
-    metrics = [name for name in _SWEPT if name in swept[0]]
-    figure = make_subplots(2, 2, subplot_titles=[_SWEPT[name] for name in metrics], vertical_spacing=0.16)
-    for panel, metric in enumerate(metrics):
-        alphas = [min(row["alpha"] for row in swept), max(row["alpha"] for row in swept)]
-        traces = [
-            (
-                name,
-                [row["alpha"] for row in curve],
-                [row[metric] for row in curve],
-                "lines+markers",
-                line(index),
-            )
-            for index, (name, curve) in enumerate(curves.items())
-        ]
-        traces += [
-            (
-                row["method"],
-                alphas,
-                [row[metric]] * 2,
-                "lines",
-                {"color": SERIES[-2], "dash": dash},
-            )
+    There is a panel for each headline metric, and for each that only describes the replies, such as the share of
+    yes. Baselines are level lines. Results with no sweep give one point, ICT's own setting. By default, the first
+    benchmark is drawn.
+    """
+    benchmark = benchmark or results.rows[0]["benchmark"]
+    rows = [row for row in results.rows if row["benchmark"] == benchmark and not row.get("control")]
+    if not any(row.get("swept") for row in rows):
+        rows = [
+            {**row, **ICT_SWEEP} if row["method"] == ICT_SWEEP["swept_method"] and "alpha" in row else row
             for row in rows
-            if (dash := {"plain": "dot", "yes-bias": "dash"}.get(row["method"]))
         ]
-        for name, x, y, mode, style in traces:
-            trace = go.Scatter(x=x, y=y, name=name, mode=mode, line=style, legendgroup=name, showlegend=panel == 0)
-            figure.add_trace(trace, 1 + panel // 2, 1 + panel % 2)
-    figure.update_xaxes(zeroline=False).update_xaxes(title="α = β" if tied else "α", row=2)  # noqa: RUF001
-    figure.update_yaxes(tickformat=".0%", zeroline=False)
-    return finish(
-        figure, "Steering strength and number of heads", f"{benchmark} · {rows[0]['n']} questions", height=640
-    )
+    groups = [group for group in comparable(rows) if any(row.get("swept") for row in group.rows)]
+    if not groups:
+        raise InputError(f"these results hold no sweep of {benchmark!r}; make one with sweep()")
+    curves, axis = _curves(groups)
+    points = [point for curve in curves.values() for point in curve]
+    ends = [choose(x for x, _ in points) for choose in (min, max)]
+    lines = [(name, curve, "lines+markers", line(index)) for index, (name, curve) in enumerate(curves.items())]
+    lines += [
+        (method_label(row) + group.mark, [(x, row) for x in ends], "lines", {"color": SERIES[-2], "dash": dash})
+        for group in groups
+        for row in group.rows
+        if (dash := _BASELINE_DASHES.get(row["method"]))
+    ]
+
+    metrics = _panels([row for _, row in points])
+    n_rows, titles = ceil(len(metrics) / 2), [text(_TITLES.get(metric.name, metric.label)) for metric in metrics]
+    figure = make_subplots(n_rows, min(2, len(metrics)), subplot_titles=titles, vertical_spacing=0.32 / n_rows)
+    for panel, metric in enumerate(metrics):
+        place, percent = {"row": 1 + panel // 2, "col": 1 + panel % 2}, metric.scale == 100
+        for name, curve, mode, style in lines:
+            x, values = [x for x, _ in curve], [row.get(metric.name) for _, row in curve]
+            y = values if percent else [value and value * metric.scale for value in values]
+            shown = {"name": text(name), "legendgroup": name, "showlegend": panel == 0}
+            figure.add_scatter(x=x, y=y, mode=mode, line=style, **shown, **place)
+        figure.update_yaxes(tickformat=".0%" if percent else None, zeroline=False, **place)
+    figure.update_xaxes(zeroline=False).update_xaxes(title=text(axis), row=n_rows)
+    methods = " and ".join(dict.fromkeys(row["swept_method"] for _, row in points))
+    by_heads = all(row["swept_over"] == ICT_SWEEP["swept_over"] for _, row in points)
+    title = "Steering strength and number of heads" if by_heads else f"Settings of {methods}"
+    return finish(figure, title, f"{benchmark} · {points[0][1]['n']} questions", height=160 + 240 * n_rows)
+
+
+def _curves(groups: Sequence[Group]) -> tuple[dict[str, list[tuple[Any, Row]]], str]:
+    """Each line's (x, row) points in order, by its name in the legend; and the title of the x axis."""
+    sweeps: defaultdict[tuple[str, str, str], list[Row]] = defaultdict(list)
+    for group in groups:
+        for row in (row for row in group.rows if row.get("swept")):
+            sweeps[row["swept_method"], row["swept_over"], group.mark].append(row)
+    curves: defaultdict[str, list[tuple[Any, Row]]] = defaultdict(list)
+    axes = []
+    for (method, over, mark), rows in sweeps.items():
+        x, *others = over.split(",")
+        tied = others[:1] if others and all(row[others[0]] == row[x] for row in rows) else []
+        others = others[len(tied) :][::-1]
+        axes.append(axis := " = ".join(_SYMBOLS.get(name, name) for name in (x, *tied)))
+        whose = [f"{method} by {axis}"] if len({key[:2] for key in sweeps}) > 1 else []
+        for row in sorted(rows, key=lambda row: [(isinstance(row[name], str), row[name]) for name in (*others, x)]):
+            values = [f"{_SYMBOLS.get(name, name)} = {row[name]:{'g' * (type(row[name]) is float)}}" for name in others]
+            curves[(", ".join(whose + values) or method) + mark].append((row[x], row))
+    return curves, " or ".join(dict.fromkeys(axes))
+
+
+def _panels(rows: Sequence[Row]) -> list[Metric]:
+    metrics = {metric.name: metric for row in rows for metric in metrics_of(row)}
+    ordered = [metrics[name] for name in dict.fromkeys([*_TITLES, *metrics]) if name in metrics]
+    return [metric for metric in ordered if metric.headline or metric.better is None] or ordered
 
 
 def mme_radar(results: Results) -> go.Figure:
     """Each method's MME score, out of 200, by category (the paper's Figure 3)."""
-    methods: defaultdict[str, list[Row]] = defaultdict(list)
-    for row in results.rows:
-        if "accuracy_plus" in row:
-            methods[row["method"]].append(row)
-    if not methods:
+    groups = comparable(row for row in results.rows if "accuracy_plus" in row)
+    if not groups:
         raise InputError("these results hold no MME scores")
+    # Every category has its own truth. A ring takes each one's first, second ... truth under one scorer version.
+    rings: defaultdict[str, list[Row]] = defaultdict(list)
+    seen, versions = Counter[tuple[str, int]](), {group.version for group in groups}
+    for group in groups:
+        seen[group.benchmark, group.version] += 1
+        number = seen[group.benchmark, group.version]
+        mark = f", scorer version {group.version}" * (len(versions) > 1) + f", truth {number}" * (number > 1)
+        for row in group.rows:
+            rings[method_label(row) + mark].append(row)
     figure = go.Figure()
-    for index, (method, rows) in enumerate(methods.items()):
+    for index, (name, rows) in enumerate(rings.items()):
         ring = [*rows, rows[0]]
         categories = [text(row["benchmark"].removeprefix("mme-").replace("_", " ")) for row in ring]
-        figure.add_scatterpolar(r=[row["score"] for row in ring], theta=categories, name=text(method), line=line(index))
+        figure.add_scatterpolar(r=[row["score"] for row in ring], theta=categories, name=text(name), line=line(index))
     figure.update_layout(polar={"radialaxis": {"range": [0, 200], "dtick": 50}, "angularaxis": {"rotation": 90}})
     return finish(figure, "MME", "100 x (accuracy + share of images with both answers right)", height=560)
 
 
 def method_gains(results: Results, *, metric: str = "accuracy", against: str = "plain") -> go.Figure:
-    """Each method's difference from `plain` or from `yes-bias`, with its paired 95% interval."""
+    """Each method's difference from `plain` or from `yes-bias` in a headline metric, with its paired 95% interval."""
     key = next((f"{metric}_{suffix}" for suffix, name in BASELINES.items() if name == against), "")
-    rows = [row for row in results.rows if f"{key}_low" in row]
-    if not rows:
+    series = [
+        (group, own) for group in comparable(results.rows) if (own := [r for r in group.rows if f"{key}_low" in r])
+    ]
+    if not series:
         raise InputError(f"these results hold no interval of {metric!r} against {against!r}")
-    methods, figure = list(dict.fromkeys(row["method"] for row in rows)), go.Figure()
-    benchmarks, scale = list(dict.fromkeys(row["benchmark"] for row in rows)), 1 if metric == "score" else 100
-    for index, benchmark in enumerate(benchmarks):
-        own = [row for row in rows if row["benchmark"] == benchmark]
-        gain, low, high = (scale * np.array([row[key + end] for row in own]) for end in ("", "_low", "_high"))
+    declared = next((each for each in series[0][0].metrics if each.name == metric), Metric(metric))
+    methods, figure = list(dict.fromkeys(method_label(row) for _, own in series for row in own)), go.Figure()
+    for index, (group, own) in enumerate(series):
+        gain, low, high = (declared.scale * np.array([row[key + end] for row in own]) for end in ("", "_low", "_high"))
         figure.add_scatter(
             x=gain,
-            y=[methods.index(row["method"]) + 0.7 * ((index + 0.5) / len(benchmarks) - 0.5) for row in own],
+            y=[methods.index(method_label(row)) + 0.7 * ((index + 0.5) / len(series) - 0.5) for row in own],
             error_x={"array": high - gain, "arrayminus": gain - low, "width": 0},
-            name=text(benchmark),
+            name=text(group.title),
             mode="markers",
             marker={"color": line(index)["color"], "size": 9, "symbol": index},
-            hovertemplate="%{x:+.1f}",
+            text=[declared.format(row[key], sign="+") for row in own],
+            hovertemplate="%{text}",
             showlegend=True,
         )
-    figure.update_xaxes(title=text(f"points of {COLUMNS[metric]} over {against}"), zerolinewidth=2)
+    label, baseline = declared.label, " or ".join(dict.fromkeys(group.label(against) for group, _ in series))
+    figure.update_xaxes(title=text(f"points of {label} over {baseline}"), zerolinewidth=2)
     labels = {"tickvals": list(range(len(methods))), "ticktext": list(map(text, methods))}
     figure.update_yaxes(range=[len(methods) - 0.5, -0.5], automargin=True, zeroline=False, showgrid=False, **labels)
-    about = "bars: 95% intervals, by a paired bootstrap over photos"
-    height = 200 + len(methods) * (22 + 10 * len(benchmarks))
-    return finish(figure, f"{COLUMNS[metric][0].upper()}{COLUMNS[metric][1:]} against {against}", about, height=height)
+    about = "bars: 95% intervals, by a paired bootstrap over photos" + " · lower is better" * (
+        declared.better == "lower"
+    )
+    height = 200 + len(methods) * (22 + 10 * len(series))
+    return finish(figure, f"{label[0].upper()}{label[1:]} against {baseline}", about, height=height)
