@@ -21,7 +21,12 @@ type Row = Mapping[str, Any]
 BASELINES = {"vs_plain": "plain", "vs_yes_bias": "yes-bias"}
 """The methods that the others are measured against, by the suffix of the columns that hold the differences."""
 
-_BUILT_IN = {metric.name: metric for scorer in (MMEScorer, ChoiceScorer, ChairScorer) for metric in scorer.metrics}
+_BUILT_IN = {
+    metric.name: metric
+    for scorer in (MMEScorer, ChoiceScorer, ChairScorer, Scorer)
+    for metric in scorer.metrics
+    if scorer is Scorer or metric not in Scorer.metrics  # inherited ones come last
+}
 _DERIVED = re.compile(rf"(_({'|'.join(BASELINES)}))?(_low|_high|_std)?$")
 _RESERVED = {
     *("benchmark", "method", "n", "images", "seeds", "scorer_version", "truth", "metrics", "notes"),

@@ -41,7 +41,8 @@ class Scorer:
             return
         if not isinstance(cls.metrics, tuple | list) or not all(isinstance(each, Metric) for each in cls.metrics):
             raise InputError(f'{cls.__name__}.metrics must be a tuple such as (Metric("brevity"),)')
-        parent, own = super(cls, cls), {each.name: each for each in cls.metrics}
+        parent: Any = super(cls, cls)
+        own = {each.name: each for each in cls.metrics}
         cls.metrics = (*own.values(), *(each for each in parent.metrics if each.name not in own))
         if "headline" not in vars(cls):
             inherited = [name for name in parent.headline if name not in own]

@@ -91,6 +91,12 @@ def test_a_bad_declaration_names_its_cause(attempt, cause):
         attempt()
 
 
+def test_built_in_metrics_need_no_declaration_in_the_row_and_keep_their_order():
+    assert not any("metrics" in rows_of(items, {"plain": "Yes"})[0] for items in (QUESTIONS, CAPTIONS))
+    (table,) = Results.load("smolvlm-256m").only(benchmarks="chair").tables()
+    assert table.header == ["method", "CHAIRs", "CHAIRi", "recall", "words", "vs plain"]
+
+
 def test_every_method_but_baselines_controls_and_sweeps_gets_a_verdict():
     rows = rows_of(CAPTIONS, {"plain": "A cat.", "mine": "A dog.", "luck": "A dog.", "step": "A dog."})
     rows[2]["control"] = rows[3]["swept"] = True
