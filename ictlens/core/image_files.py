@@ -3,6 +3,8 @@
 import os
 import unicodedata
 from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
@@ -35,6 +37,26 @@ def find_image(folder: Path, name: str) -> Path:
             part = matches[0]
         found = found / part
     return found
+
+
+def existing_images(folder: Path, names: Collection[str]) -> dict[str, Path]:
+    """The file of each name that means exactly one file in the folder."""
+    found = {}
+    for name in names:
+        with suppress(InputError, OSError):
+            if (path := find_image(folder, name)).is_file():
+                found[name] = path
+    return found
+
+
+def images_near(file: Path, names: Collection[str], folder: Path | None = None) -> dict[str, Path]:
+    """The images that a data file names, as far as they are in `images/` beside it, in its own folder or in `folder`.
+
+    A name that is in several of these is taken from the one that has the most of the names, or else the first.
+    """
+    places = [file.parent / "images", file.parent, *([folder] if folder else [])]
+    found = sorted((existing_images(place, names) for place in places), key=len, reverse=True)
+    return {name: path for each in reversed(found) for name, path in each.items()}
 
 
 def _folded(name: str) -> str:

@@ -57,9 +57,14 @@ def open_image(source: ImageLike) -> Image.Image:
 
 
 def open_file(file: Path | BinaryIO, name: object) -> Image.Image:
-    """The same for a file, which errors call `name`."""
-    with _opened(file, name) as image:
+    """A file's image, upright and in RGB as `open_image` gives it. Errors call the file `name`."""
+    with opened(file, name) as image:
         return open_image(image)
+
+
+def is_lossless(image: Image.Image) -> bool:
+    """Whether an opened file is of a kind that keeps exact pixels. A palette may have merged colours."""
+    return image.format in ("PNG", "BMP", "TIFF") and image.mode != "P" and image.info.get("compression") != "jpeg"
 
 
 def pixel_digest(image: Image.Image) -> str:
@@ -96,7 +101,8 @@ def _register_heif() -> None:
 
 
 @contextmanager
-def _opened(file: Path | BinaryIO, name: object) -> Iterator[Image.Image]:
+def opened(file: Path | BinaryIO, name: object) -> Iterator[Image.Image]:
+    """The file as Pillow opens it, not yet decoded. A failure to read it becomes an `InputError` about `name`."""
     _register_heif()
     try:
         with _QUIET, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
@@ -161,9 +167,22 @@ class Frame:
     @classmethod
     def of(cls, path: Path) -> Frame:
         """Read from the file's header alone."""
-        with _opened(path, path) as image:
-            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-            return cls(*image.size, orientation if orientation in range(1, 9) else 1)
+        with opened(path, path) as image:
+            return cls.of_image(image)
+
+    @classmethod
+    def of_image(cls, image: Image.Image) -> Frame:
+        """The frame of an opened file that is not yet decoded."""
+        tag = image.getexif().get(ExifTags.Base.Orientation, 1)
+        orientation, (width, height) = int(tag) if tag in range(1, 9) else 1, image.size
+        if image.format == "TIFF" and orientation >= 5:  # Pillow gives a TIFF's upright size
+            width, height = height, width
+        return cls(width, height, orientation)
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        """Width and height once the image is upright."""
+        return (self.height, self.width) if self.orientation >= 5 else (self.width, self.height)
 
     def upright(self, box: Box) -> Box:
         """Where a box on the stored pixels lies once the image is upright."""

@@ -1,6 +1,6 @@
 """Photos with their objects, and checking the image files that data names."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -57,9 +57,19 @@ def located(source: str) -> Iterator[None]:
         raise InputError(f"{source}: {error}") from error.__cause__
 
 
-def pick(photos: Sequence[Photo], limit: int | None, seed: int) -> list[Photo]:
-    """A random `limit` of the photos, in their order. Which ones depends on their file names alone."""
-    chosen = set(sorted((photo.image for photo in photos), key=lambda image: seed_from(image.name, seed))[:limit])
+def pick(
+    photos: Sequence[Photo], limit: int | None, seed: int, *, keep: Callable[[list[Photo]], list[Photo]] = list
+) -> list[Photo]:
+    """A random `limit` of the photos, in their order. Which ones depends on their paths and the seed alone.
+
+    `keep` filters a list of photos. It is shown only as many as it takes to reach the limit.
+    """
+    by_image = {photo.image: photo for photo in photos}
+    waiting = sorted(by_image.values(), key=lambda photo: (seed_from(photo.image.name, seed), photo.image))
+    chosen: set[Path] = set()
+    while some := waiting[: None if limit is None else limit - len(chosen)]:
+        chosen.update(photo.image for photo in keep(some))
+        del waiting[: len(some)]
     return [photo for photo in photos if photo.image in chosen]
 
 

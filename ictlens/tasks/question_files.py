@@ -4,11 +4,12 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ictlens.core.image_files import find_image
-from ictlens.core.photo_ids import image_key
+from ictlens.core.image_files import find_image, images_near
+from ictlens.core.photo_ids import PhotoSet, image_key
 from ictlens.core.records import Record, read_records
-from ictlens.data.photos import Photo, located
+from ictlens.data.photos import Photo, identify, located, pick
 
+_IMAGE = ("image", "image_1")
 _ID = ("question_id", "id")
 
 
@@ -29,12 +30,39 @@ def unique_rows(questions: str | os.PathLike[str]) -> dict[int | str, Record]:
 
 
 def image_of(row: Record, folder: Path) -> Path:
-    name = row.text("image", "image_1")
+    name = row.text(*_IMAGE)
     with located(row.source):
         return find_image(folder, name)
 
 
-def without_images_of(question_files: Iterable[Path], photos: Iterable[Photo]) -> list[Photo]:
-    """The photos that none of these files asks about, under the same file name or the same COCO id."""
-    named = {image_key(row.text("image")) for file in question_files for row in read_records(file)}
-    return [photo for photo in photos if image_key(photo.image) not in named]
+def without_images_of(
+    question_files: Iterable[Path],
+    photos: Iterable[Photo],
+    folder: Path | None = None,
+    *,
+    limit: int | None = None,
+    seed: int = 0,
+) -> list[Photo]:
+    """The photos that none of these files asks about; with a `limit`, those of them that `pick` takes.
+
+    A question's image is looked for beside its file, in `images/` there and in `folder`. If it is found, its picture
+    is left out under any name. If not, photos with its file name or COCO id are. No more photos are opened than
+    the limit needs.
+    """
+    found: list[Photo] = []
+    named: set[int | str] = set()
+    for file in question_files:
+        sources = {row.text(*_IMAGE): row.source for row in read_records(file)}
+        paths = images_near(Path(file), sources, folder)
+        found += [Photo(path, source=sources[name]) for name, path in paths.items()]
+        named.update(image_key(name.replace("\\", "/")) for name in sources.keys() - paths.keys())
+    asked = PhotoSet(identify(found).values())
+
+    def unasked(some: list[Photo]) -> list[Photo]:
+        some = [photo for photo in some if image_key(photo.image) not in named]
+        if not asked:
+            return some
+        ids = identify(some)
+        return [photo for photo in some if ids[photo.image] not in asked]
+
+    return pick(list(photos), limit, seed, keep=unasked)

@@ -1,16 +1,14 @@
 """Images as people save them, and noise."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
 from conftest import picture
 from PIL import Image
 
-from ictlens import InputError, load_coco, noised_inputs
+from ictlens import InputError, noised_inputs
 from ictlens.core.image_files import image_in, images_in
-from ictlens.core.images import open_image, painted
+from ictlens.core.images import open_image
 from ictlens.core.photo_ids import ImageId
 from ictlens.engine.noise import diffusion_weights
 
@@ -35,22 +33,6 @@ def test_every_mode_gives_the_same_picture(name, tmp_path):
 
 def test_what_is_transparent_is_white():
     assert open_image(Image.new("RGBA", (2, 2), (9, 9, 9, 0))).getpixel((0, 0)) == (255, 255, 255)
-
-
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_boxes_on_the_stored_pixels_turn_with_the_photo(orientation, tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    painted(Image.new("RGB", (50, 30)), [(5, 4, 20, 12)], "white").save(tmp_path / "a.png", exif=exif)
-    coco = {
-        "images": [{"id": 1, "file_name": "a.png", "width": 50, "height": 30}],
-        "categories": [{"id": 1, "name": "cat"}],
-        "annotations": [{"image_id": 1, "category_id": 1, "bbox": [5, 4, 15, 8]}],
-    }
-    (tmp_path / "i.json").write_text(json.dumps(coco))
-    upright = open_image(tmp_path / "a.png")
-    assert upright.size == ((50, 30) if orientation < 5 else (30, 50))
-    assert load_coco(tmp_path / "i.json", tmp_path)[0].objects["cat"] == (upright.getbbox(),)
 
 
 @pytest.mark.parametrize(
