@@ -14,7 +14,7 @@ from ictlens.analysis.probes import train_probes
 from ictlens.core.errors import InputError
 from ictlens.core.files import seed_from
 from ictlens.core.image_files import images_in
-from ictlens.core.photo_ids import ImageId
+from ictlens.core.photo_ids import ImageId, PhotoSet
 from ictlens.data.boxes import DEFAULT_DETECTOR, Detector, locate
 from ictlens.data.detectors.loading import load_detector
 from ictlens.data.photos import Photo, identify
@@ -72,24 +72,29 @@ def split(
     prompt: str,
     seed: int,
     progress: bool,
+    device: str | torch.device | None = None,
 ) -> Split:
-    """Check every image, find boxes, and hold photos back. The outcome does not depend on their order."""
+    """Check every image, drop repeats, find boxes, and hold photos back. The outcome does not depend on their order.
+
+    A detector that is given by name is loaded on `device`.
+    """
     if not 0 <= holdout < 1:
         raise InputError(f"holdout={holdout}; choose a share from 0 up to 1")
     given, boxless = as_photos(data)
     ids = identify(given)
-    photos, seen, skipped = [], set[str](), Counter[str]()
+    photos, skipped = [], Counter[str]()
+    everything, earlier = PhotoSet(ids.values()), set[ImageId]()
     for photo in sorted(given, key=lambda each: (seed_from(ids[each.image].digest, seed), str(each.image))):
-        if ids[photo.image].keys & seen:
-            skipped["photos that repeat another"] += 1
-        else:
+        if earlier.isdisjoint(everything.matches(ids[photo.image])):
             photos.append(photo)
-        seen |= ids[photo.image].keys
+        else:
+            skipped["photos that repeat another"] += 1
+        earlier.add(ids[photo.image])
 
     boxes = "annotations"
     if detector is not None or (boxless and any(photo.objects or not photo.checked for photo in photos)):
         detector = DEFAULT_DETECTOR if detector is None else detector
-        detector = load_detector(detector) if isinstance(detector, str | os.PathLike) else detector
+        detector = load_detector(detector, device=device) if isinstance(detector, str | os.PathLike) else detector
         photos, boxes = locate(photos, detector, ids, progress=progress), detector.name
     skipped["photos with no object"] = sum(not photo.objects for photo in photos)
     photos = [photo for photo in photos if photo.objects]
