@@ -4,17 +4,20 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from ictlens.core.errors import InputError
 from ictlens.core.files import cache_folder, digest, write_json
+from ictlens.core.image_files import existing_images, images_near
 from ictlens.core.images import Box, Frame
-from ictlens.core.photo_ids import ImageId, image_key
+from ictlens.core.photo_ids import ImageId, PhotoSet, image_key
 from ictlens.core.processes import from_main, shared_out
-from ictlens.data.coco import place, read_coco
-from ictlens.data.photos import Photo
+from ictlens.data.coco import BoxesOn, Size, annotated_frame, check_boxes_on, conventions, read_coco, with_upright_boxes
+from ictlens.data.photos import Photo, located
 
 DEFAULT_DETECTOR = "IDEA-Research/grounding-dino-tiny"
 
@@ -22,6 +25,7 @@ type Found = Mapping[str, Sequence[Box]]
 """The boxes of each object that was found, the surest object first."""
 
 _BATCH = 4
+_CACHE_VERSION = 2  # raise it when a change here or in a detector changes boxes
 
 
 class Detector(Protocol):
@@ -46,27 +50,70 @@ def only(wanted: Sequence[str], found: Found) -> Found:
 
 
 class CocoBoxes:
-    """A COCO instances file as a detector. Images are matched by file name, or else by COCO id."""
+    """A COCO instances file as a detector. `boxes_on` is as in `load_coco`.
+
+    An image takes the entry with its file name or COCO id, and among several the one with its folders too. If the
+    annotated photo lies beside the file or in `images/` there, the image must show the same picture.
+    """
 
     key: str | None = None
 
-    def __init__(self, instances: str | os.PathLike[str]) -> None:
-        self.name, self._file = Path(instances).name, instances
+    def __init__(self, instances: str | os.PathLike[str], *, boxes_on: BoxesOn | None = None) -> None:
+        check_boxes_on(boxes_on)
+        self.name, self._file, self._boxes_on = Path(instances).name, Path(instances), boxes_on
         rows = read_coco(instances)
-        self._rows = {image_key(photo.image): (photo, size) for photo, size in rows}
-        if len(self._rows) < len(rows):
-            raise InputError(f"{instances}: two of its images have one file name, so a name cannot pick its boxes")
+        self._rows = defaultdict[int | str, list[tuple[Photo, Size]]](list)
+        for photo, size in rows:
+            path = Path(photo.image.as_posix().replace("\\", "/"))
+            self._rows[image_key(path)].append((replace(photo, image=path), size))
+        self._sizes = {photo.image.as_posix(): size for each in self._rows.values() for photo, size in each}
+        self._originals = images_near(self._file, self._sizes)
+        self._told: dict[Path, set[BoxesOn]] = {}
         self.vocabulary: Sequence[str] = sorted(rows[0][0].checked) if rows else []
 
     def detect(self, images: Sequence[Path], names: Sequence[Sequence[str]]) -> list[Found]:
-        found: list[Found] = []
-        for image, wanted in zip(images, names, strict=True):
-            if (key := image_key(image)) not in self._rows:
-                raise InputError(f"{self._file}: has no entry for image {image.name}")
-            photo, size = self._rows[key]
-            objects = place(replace(photo, image=Path(image.name)), size, image.parent).objects
-            found.append(only(wanted, objects))
-        return found
+        return [only(wanted, self._objects(image)) for image, wanted in zip(images, names, strict=True)]
+
+    def _objects(self, image: Path) -> Found:
+        photo, size = self._entry(image)
+        original = self._originals.get(photo.image.as_posix(), image)
+        with located(photo.source):
+            frame = annotated_frame(image, size)
+            if not original.samefile(image) and ImageId.of(image) not in PhotoSet([ImageId.of(original)]):
+                raise InputError(
+                    f"its boxes belong to {original}, and {image} is another picture of the same name; "
+                    f"give that picture's own annotations, or a detector"
+                )
+        folder = image.parents[max(_shared_folders(photo.image, image), 0)]
+        told = partial(self._conventions, folder)
+        return with_upright_boxes(replace(photo, image=image), size, frame, self._boxes_on, told).objects
+
+    def _entry(self, image: Path) -> tuple[Photo, Size]:
+        if not (rows := self._rows.get(image_key(image))):
+            raise InputError(f"{self._file}: has no entry for image {image.name}")
+        shared = [_shared_folders(photo.image, image) for photo, _ in rows]
+        if shared.count(max(shared)) > 1:
+            raise InputError(
+                f"{self._file}: image {image} could be any of {', '.join(str(photo.image) for photo, _ in rows)}; "
+                f"keep the photos in the folders that the file names"
+            )
+        return rows[shared.index(max(shared))]
+
+    def _conventions(self, folder: Path) -> set[BoxesOn]:
+        """What all the file's photos tell, also those that nobody asks about, so that no batch changes a box."""
+        if folder not in self._told:
+            frames = []
+            for name, path in (self._originals | existing_images(folder, self._sizes)).items():
+                with suppress(InputError):
+                    frames.append((Frame.of(path), self._sizes[name]))
+            self._told[folder] = conventions(frames)
+        return self._told[folder]
+
+
+def _shared_folders(named: Path, image: Path) -> int:
+    """How many folders an entry's name has if the image lies in them all, and otherwise -1."""
+    folders = named.parent.parts
+    return len(folders) if image.parts[-1 - len(folders) : -1] == folders else -1
 
 
 def locate(
@@ -76,15 +123,16 @@ def locate(
 
     An object that is known to be there stays even if it gets no box. A photo about which nothing is known
     takes the objects that are found in it, and the rest of the detector's vocabulary counts as absent.
+    Boxes are kept in the cache folder, if it can be written.
     """
     names = {photo.image: list(photo.objects if photo.labelled else detector.vocabulary) for photo in photos}
-    files = {
-        image: cache_folder("boxes") / f"{digest(detector.key, ids[image].digest, names[image])}.json"
+    kept = {
+        image: cache_folder("boxes") / f"{digest(_CACHE_VERSION, detector.key, ids[image].digest, names[image])}.json"
         for image in names
+        if detector.key
     }
-    kept = {image: file for image, file in files.items() if detector.key}
-    found = from_main(lambda: {image: json.loads(file.read_bytes()) for image, file in kept.items() if file.exists()})
-    # Padding one image to the size of another would change its boxes, so only equal sizes share a batch.
+    found = from_main(lambda: {image: boxes for image, file in kept.items() if (boxes := _recall(file)) is not None})
+    # A detector may stack the images of a batch, so only equal sizes share one.
     by_size: defaultdict[Frame, list[Path]] = defaultdict(list)
     for image in names:
         if names[image] and image not in found:
@@ -97,13 +145,29 @@ def locate(
     for new in shared_out(detect, batches, "Detecting", progress=progress, photos=len):
         found |= new
         for image in new.keys() & kept.keys():
-            write_json(kept[image], new[image])
+            _keep(kept[image], new[image])
 
-    located = []
+    boxed = []
     for photo in photos:
         objects = {name: tuple(Box(*box) for box in boxes) for name, boxes in found.get(photo.image, {}).items()}
         if photo.labelled:
-            located.append(replace(photo, objects={name: objects.get(name, ()) for name in photo.objects}))
+            boxed.append(replace(photo, objects={name: objects.get(name, ()) for name in photo.objects}))
         else:
-            located.append(replace(photo, objects=objects, checked=frozenset(detector.vocabulary)))
-    return located
+            boxed.append(replace(photo, objects=objects, checked=frozenset(detector.vocabulary)))
+    return boxed
+
+
+def _keep(file: Path, found: Found) -> None:
+    """Store boxes with a checksum. They can be found again, so a folder that cannot be written is no error."""
+    boxes = [[name, [list(map(float, box)) for box in each]] for name, each in found.items()]
+    with suppress(OSError):
+        write_json(file, {"boxes": boxes, "checksum": digest(file.name, boxes)})
+
+
+def _recall(file: Path) -> Found | None:
+    """The boxes that `_keep` stored; None if the file is missing, unreadable or damaged."""
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        stored = json.loads(file.read_bytes())
+        if stored["checksum"] == digest(file.name, stored["boxes"]):
+            return dict(stored["boxes"])
+    return None

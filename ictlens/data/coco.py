@@ -1,8 +1,11 @@
 """Photos and boxes from a COCO instances file."""
 
 import os
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import Literal
 
 from ictlens.core.errors import InputError
 from ictlens.core.image_files import find_image, require_folder
@@ -11,20 +14,36 @@ from ictlens.core.photo_ids import image_key
 from ictlens.core.records import Record, read_json
 from ictlens.data.photos import Photo, located
 
+type BoxesOn = Literal["upright", "stored"]
+"""What boxes were drawn on: the photo as viewers show it, or its pixels before EXIF turns them."""
+
+type Size = tuple[float, float]
+
 _SLACK = 2.0  # pixels by which rounding may push a box over the edge
 
 
-def load_coco(instances: str | os.PathLike[str], images: str | os.PathLike[str]) -> list[Photo]:
-    """The photos of a COCO `instances.json`, each with its objects and their boxes.
+def load_coco(
+    instances: str | os.PathLike[str], images: str | os.PathLike[str], *, boxes_on: BoxesOn | None = None
+) -> list[Photo]:
+    """The photos of a COCO `instances.json`, each with its objects and their boxes on the upright photo.
 
-    Every image must be in the folder `images`. COCO's boxes refer to the stored pixels, so they are turned
-    with the photo where EXIF turns it. Photos with no object are kept here; `ICT.fit` skips and counts them.
+    Every image must be in the folder `images`. Photos with no object are kept here; `ICT.fit` skips and counts them.
+
+    Where EXIF turns a photo, the width and height in the file tell whether its boxes were drawn on the "upright"
+    photo or on its "stored" pixels. For a half turn, a mirroring or a square photo they cannot. Such a photo
+    follows `boxes_on`, or else the file's other turned photos; if they do not settle it, it is refused.
     """
-    folder = require_folder(images)
-    return [place(photo, size, folder) for photo, size in read_coco(instances)]
+    check_boxes_on(boxes_on)
+    folder, rows = require_folder(images), read_coco(instances)
+    files = [_file(photo, size, folder) for photo, size in rows]
+    told = cache(lambda: conventions((frame, size) for (_, frame), (_, size) in zip(files, rows, strict=True)))
+    return [
+        with_upright_boxes(replace(photo, image=path), size, frame, boxes_on, told)
+        for (photo, size), (path, frame) in zip(rows, files, strict=True)
+    ]
 
 
-def read_coco(instances: str | os.PathLike[str]) -> list[tuple[Photo, tuple[float, float]]]:
+def read_coco(instances: str | os.PathLike[str]) -> list[tuple[Photo, Size]]:
     """Each photo as annotated, with the width and height that the file gives. No image is opened."""
     root = Record.of(read_json(instances), str(instances))
     names = {key: row.text("name") for key, row in _by_id(root, "categories").items()}
@@ -48,24 +67,72 @@ def read_coco(instances: str | os.PathLike[str]) -> list[tuple[Photo, tuple[floa
 def read_captions(captions: str | os.PathLike[str]) -> list[tuple[int | str, str]]:
     """Each reference caption of a COCO captions file, after its photo's `image_key`."""
     root = Record.of(read_json(captions), str(captions))
-    keys = {key: image_key(row.text("file_name")) for key, row in _by_id(root, "images").items()}
+    keys: dict[int | str, int | str] = {}
+    names: dict[int | str, str] = {}
+    for number, row in _by_id(root, "images").items():
+        name = row.text("file_name")
+        keys[number] = image_key(name)
+        if (first := names.setdefault(keys[number], name)) != name:
+            raise row.error(f"{first} and {name} share a name or COCO id, so their captions would be mixed; rename one")
     return [(keys.get(row.id("image_id"), ""), row.text("caption")) for row in _section(root, "annotations")]
 
 
-def place(photo: Photo, size: tuple[float, float], folder: Path) -> Photo:
-    """An annotated photo, tied to its file in `folder`."""
-    with located(photo.source):
-        path = find_image(folder, photo.image.as_posix())
-        frame = Frame.of(path)
-        if size == (frame.width, frame.height):
-            objects = {name: tuple(map(frame.upright, boxes)) for name, boxes in photo.objects.items()}
-            return replace(photo, image=path, objects=objects)
-        if frame.orientation >= 5 and size == (frame.height, frame.width):  # annotated after turning
-            return replace(photo, image=path)
+def place(photo: Photo, size: Size, folder: Path) -> Photo:
+    """An annotated photo tied to its file in `folder`, with its objects but no boxes, for callers that need none."""
+    return replace(photo, image=_file(photo, size, folder)[0], objects=dict.fromkeys(photo.objects, ()))
+
+
+def check_boxes_on(boxes_on: str | None) -> None:
+    if boxes_on not in ("upright", "stored", None):
+        raise InputError(f"boxes_on={boxes_on!r} (--boxes-on); choose 'upright' or 'stored'")
+
+
+def conventions(photos: Iterable[tuple[Frame, Size]]) -> set[BoxesOn]:
+    """What the boxes of these photos were drawn on, as far as their annotated sizes tell."""
+    return {ways[0] for frame, size in photos if len(ways := _ways(frame, size)) == 1}
+
+
+def with_upright_boxes(
+    photo: Photo, size: Size, frame: Frame, boxes_on: BoxesOn | None, told: Callable[[], set[BoxesOn]]
+) -> Photo:
+    """The photo with its boxes on the upright image. `told()` gives its file's `conventions`, if they are needed."""
+    turned = replace(photo, objects={name: tuple(map(frame.upright, boxes)) for name, boxes in photo.objects.items()})
+    ways = set(_ways(frame, size))
+    if len(ways) > 1 and turned != photo:
+        ways = {boxes_on} if boxes_on else told()
+        if len(ways) != 1:
+            others = "were annotated both ways" if ways else "do not tell"
+            with located(photo.source):
+                raise InputError(
+                    f"EXIF turns image {photo.image} (orientation {frame.orientation}), and its size cannot tell "
+                    f"whether its boxes were drawn before or after the turn; the file's other photos {others}. Pass "
+                    f"boxes_on='upright' (--boxes-on upright) if they were drawn on the photo as viewers show it, or "
+                    f"boxes_on='stored' (--boxes-on stored) if on its unturned pixels, as COCO's own were"
+                )
+    return turned if ways == {"stored"} else photo
+
+
+def annotated_frame(image: Path, size: Size) -> Frame:
+    """An image file's frame, which must have the annotated size, stored or upright."""
+    frame = Frame.of(image)
+    if not _ways(frame, size):
         raise InputError(
-            f"image {path} is {frame.width} x {frame.height}, "
+            f"image {image} is {frame.width} x {frame.height}, "
             f"but its boxes were drawn on one of {size[0]:g} x {size[1]:g}"
         )
+    return frame
+
+
+def _ways(frame: Frame, size: Size) -> list[BoxesOn]:
+    """The forms of the image that have the annotated size."""
+    sizes: dict[BoxesOn, Size] = {"stored": (frame.width, frame.height), "upright": frame.upright_size}
+    return [way for way in sizes if sizes[way] == size]
+
+
+def _file(photo: Photo, size: Size, folder: Path) -> tuple[Path, Frame]:
+    with located(photo.source):
+        path = find_image(folder, photo.image.as_posix())
+        return path, annotated_frame(path, size)
 
 
 def _section(root: Record, name: str) -> list[Record]:

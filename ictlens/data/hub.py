@@ -8,7 +8,7 @@ from typing import Any
 
 lazy import datasets
 
-from ictlens.core.errors import loading
+from ictlens.core.errors import InputError, loading
 from ictlens.core.files import cache_folder, write_bytes
 from ictlens.core.records import Record
 
@@ -36,10 +36,16 @@ def raw_rows(
 def hub_rows(
     source: str | os.PathLike[str], called: Callable[[Record], str], **options: Any
 ) -> Iterator[tuple[Path, Record]]:
-    """Each row with its image as a file in ictlens's cache, called `called(row)` so that COCO ids survive."""
+    """Each row with its image as a file in ictlens's cache. `called(row)` names the file, which keeps its COCO id."""
     for data, row in raw_rows(source, **options):
         file = Path(called(row).replace("\\", "/")).with_suffix(".png" if data.startswith(b"\x89PNG") else ".jpg").name
         path = cache_folder("images") / hashlib.sha256(data).hexdigest()[:24] / file
-        if not path.exists():
-            write_bytes(path, data)
+        try:
+            if not path.is_file() or path.read_bytes() != data:
+                write_bytes(path, data)
+        except OSError as error:
+            raise InputError(
+                f"the images of {source} are kept in {cache_folder('images')}, which cannot be written "
+                f"({error.strerror}); set ICTLENS_CACHE to a folder that can"
+            ) from error
         yield path, row
