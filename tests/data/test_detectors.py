@@ -1,5 +1,6 @@
 """Detectors, on small random-weight models of the real classes."""
 
+import shutil
 import string
 
 import pytest
@@ -7,8 +8,10 @@ import torch
 import transformers as tf
 from conftest import NAMES, picture
 from PIL import Image
+from torchvision.transforms import v2
 
 from ictlens import ICT, CocoBoxes, InputError, Photo, build_questions, load_detector
+from ictlens.core.files import cache_folder, digest, write_json
 from ictlens.core.images import Box
 from ictlens.data.boxes import locate
 from ictlens.data.photos import identify
@@ -20,6 +23,7 @@ SMALL |= {
     for side in ("encoder", "decoder")
     for size, value in (("ffn_dim", 32), ("attention_heads", 2))
 }
+AS_TENSOR = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
 SIZE = {"shortest_edge": 64, "longest_edge": 96}
 
 
@@ -121,28 +125,77 @@ def test_a_fixed_class_detector_gives_the_boxes_of_the_pipeline(detr, files):
         assert values == pytest.approx(expected[name], abs=1)  # the pipeline rounds
 
 
-def test_the_original_grounding_dino_runs_from_a_pth_file(tmp_path, files):
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    """A small original model, and a function that loads it from a .pth file."""
     pytest.importorskip("groundingdino.models", exc_type=ImportError)
     from ictlens.data.detectors.original_dino import OriginalGroundingDino, build
 
-    tokenizer = bert_tokenizer()
-    tokenizer.save_pretrained(tmp_path / "bert")
-    tf.BertConfig(**BERT, vocab_size=len(tokenizer)).save_pretrained(tmp_path / "bert")
-    small = {
-        "text_encoder_type": str(tmp_path / "bert"),
-        "enc_layers": 1,
-        "dec_layers": 1,
-        "num_queries": 12,
-        "dim_feedforward": 32,
-    }
+    folder, tokenizer = tmp_path_factory.mktemp("original"), bert_tokenizer()
+    tokenizer.save_pretrained(folder)
+    tf.BertConfig(**BERT, vocab_size=len(tokenizer)).save_pretrained(folder)
+    small = {"text_encoder_type": str(folder), "enc_layers": 1, "dec_layers": 1, "num_queries": 12}
+    small["dim_feedforward"] = 32
     torch.manual_seed(0)
     model = build(settings=small).eval()
-    weights = {f"module.{name}": value for name, value in model.state_dict().items()}
-    torch.save({"model": weights}, tmp_path / "dino.pth")
-    found = OriginalGroundingDino(tmp_path / "dino.pth", threshold=0, settings=small).detect(
-        files[:1], [["cat", "dog"]]
-    )[0]
+    torch.save({"model": {f"module.{name}": value for name, value in model.state_dict().items()}}, folder / "dino.pth")
+    return model, lambda **more: OriginalGroundingDino(
+        folder / "dino.pth", threshold=0, settings=small | more, device="cpu"
+    )
+
+
+@pytest.mark.parametrize("kind", ["dino", "detr", "original"])
+def test_a_photos_boxes_depend_on_neither_its_batch_nor_the_default_device(kind, request, files, monkeypatch):
+    source = request.getfixturevalue(kind)
+    if kind == "original":  # which is slow at its own 800 pixels
+        monkeypatch.setattr("ictlens.data.detectors.original_dino._PIXELS.transforms", [v2.Resize(96), *AS_TENSOR])
+    load = source[1] if kind == "original" else lambda: load_detector(source, threshold=0, device="cpu")
+    picture(2, (44, 48)).save(files[1])
+    names = [NAMES[:3], ["kite", "hot dog", "cup", "boat"]]
+    alone = load().detect(files[:1], names[:1])[0]
+    with torch.device("meta"):
+        together = load().detect(files[::-1], names[::-1])[1]
+    assert alone and together == alone
+
+
+@pytest.mark.parametrize("kind", ["dino", "detr"])
+def test_a_detector_is_loaded_on_the_device_that_is_asked_for(kind, request, monkeypatch):
+    devices = []
+    monkeypatch.setattr(tf.PreTrainedModel, "to", lambda model, device: devices.append(device) or model)
+    load_detector(request.getfixturevalue(kind), device="cuda:3")
+    assert devices == ["cuda:3"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "file", "old", "new"),
+    [
+        ("dino", "processor_config.json", '"height": 128', '"height": 96'),
+        ("dino", "config.json", '"positional_embedding_temperature": 20', '"positional_embedding_temperature": 30'),
+        ("dino", "tokenizer.json", '"kite"', '"bird"'),
+        ("detr", "preprocessor_config.json", '"shortest_edge": 64', '"shortest_edge": 32'),
+        ("detr", "config.json", '"Cat"', '"Bird"'),
+    ],
+)
+def test_a_detectors_key_holds_all_that_its_boxes_depend_on(kind, file, old, new, request, tmp_path):
+    folder = shutil.copytree(request.getfixturevalue(kind), tmp_path / "copy")
+    before = load_detector(folder).key
+    assert before == load_detector(folder).key != load_detector(folder, threshold=0.2).key
+    (folder / file).write_text((folder / file).read_text().replace(old, new))
+    assert load_detector(folder).key != before
+
+
+def test_the_originals_key_holds_its_settings(original):
+    _, load = original
+    assert load().key == load().key != load(pe_temperatureH=30).key
+
+
+def test_the_original_grounding_dino_runs_from_a_pth_file(original, files):
+    from groundingdino.util import get_tokenlizer
+
+    model, load = original
+    (found,) = load().detect(files[:1], [["cat", "dog"]])
     assert set(found) <= {"cat", "dog"} and sum(map(len, found.values())) == 12
+    assert get_tokenlizer.get_pretrained_language_model.__module__ == get_tokenlizer.__name__
 
     # The adapter's mask: phrases that may not see each other read as they would alone.
     bert = tf.BertModel(model.bert.config).eval()
@@ -180,6 +233,38 @@ def test_boxes_are_kept_on_disk_per_detector_and_batches_hold_one_size(photos):
         assert {name: len(boxes) for name, boxes in after.objects.items()} == {
             name: 2 * (name == "cat") for name in before.objects
         }
+
+
+def test_boxes_are_found_all_the_same_when_the_cache_cannot_be_written(photos, monkeypatch):
+    expected = locate(photos, Counting(None), identify(photos))
+    monkeypatch.setenv("ICTLENS_CACHE", str(photos[0].image))
+    assert locate(photos, Counting("a"), identify(photos)) == expected
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:9],
+        lambda data: data.replace(b"25", b"26"),
+        lambda _: b"\xff",
+        lambda _: b"[]",
+        lambda _: b"{}",
+    ],
+)
+def test_a_damaged_cache_file_is_replaced(damage, photos):
+    expected, last = locate(photos, Counting("a"), identify(photos)), Counting("a")
+    for file in cache_folder("boxes").iterdir():
+        file.write_bytes(damage(file.read_bytes()))
+    assert locate(photos, Counting("a"), identify(photos)) == locate(photos, last, identify(photos)) == expected
+    assert not last.batches
+
+
+def test_boxes_that_were_cached_when_batches_could_change_them_are_not_used(photos):
+    unknown = [Photo(photos[0].image)]
+    ids = identify(unknown)
+    name = digest("a", ids[photos[0].image].digest, ["cat", "dog"])
+    write_json(cache_folder("boxes") / f"{name}.json", {"dog": [[0, 0, 5, 5]]})
+    assert list(locate(unknown, Counting("a"), ids)[0].objects) == ["cat"]
 
 
 def test_a_photo_of_unknown_contents_takes_what_is_found(photos):

@@ -3,15 +3,16 @@
 import io
 import os
 import pickle
+import threading
 from collections.abc import Mapping
 from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
+from PIL import Image
 from torch import Tensor
 from torchvision.transforms import v2
 from transformers import BertConfig, BertModel
@@ -21,6 +22,7 @@ from ictlens.core.errors import InputError, first_line, loading
 from ictlens.data.detectors.pretrained import PhraseDetector
 
 _SWIN_B_WIDTH = 128
+_BUILDING = threading.Lock()
 _PIXELS = v2.Compose(
     [
         v2.Resize(800, max_size=1333),
@@ -54,8 +56,9 @@ class OriginalGroundingDino(PhraseDetector):
         *,
         threshold: float = 0.35,
         settings: Mapping[str, Any] | None = None,
+        device: str | torch.device | None = None,
     ) -> None:
-        with loading(os.fspath(checkpoint)):
+        with loading(os.fspath(checkpoint)), torch.device("cpu"):
             try:
                 stored = torch.load(checkpoint, map_location="cpu", weights_only=True)["model"]
                 weights = {name.removeprefix("module."): value for name, value in stored.items()}
@@ -65,12 +68,13 @@ class OriginalGroundingDino(PhraseDetector):
             model = build(large=large, settings=settings)
         if missing := model.load_state_dict(weights, strict=False).missing_keys:
             raise InputError(f"{checkpoint} lacks {len(missing)} of the model's weights, such as {missing[0]}")
-        self._device = default_device()
-        super().__init__(model.to(self._device), model.tokenizer, Path(checkpoint).name, threshold)
+        self._device = device or default_device()
+        described = [repr(sorted((settings or {}).items())), model.bert.config.to_json_string(), repr(_PIXELS)]
+        super().__init__(model.to(self._device), model.tokenizer, Path(checkpoint).name, threshold, described)
 
-    def _run(self, photos: list[Any], captions: list[str]) -> tuple[Tensor, Tensor]:
-        outputs = self._model(torch.stack([_PIXELS(photo) for photo in photos]).to(self._device), captions=captions)
-        return outputs["pred_logits"], outputs["pred_boxes"]
+    def _run(self, photo: Image.Image, caption: str) -> tuple[Tensor, Tensor]:
+        outputs = self._model(_PIXELS(photo)[None].to(self._device), captions=[caption])
+        return outputs["pred_logits"][0], outputs["pred_boxes"][0]
 
 
 def build(*, large: bool = False, settings: Mapping[str, Any] | None = None) -> Any:
@@ -86,8 +90,10 @@ def build(*, large: bool = False, settings: Mapping[str, Any] | None = None) -> 
     def bert(name: str) -> _Bert:
         return _Bert(BertConfig.from_pretrained(name, attn_implementation="sdpa"))
 
-    with (
-        mock.patch.object(get_tokenlizer, "get_pretrained_language_model", bert),
-        redirect_stdout(io.StringIO()),
-    ):
-        return build_model(SimpleNamespace(**options))
+    # The package takes no text model as an argument, and the one that it would load lacks `_Bert`'s methods.
+    with _BUILDING, redirect_stdout(io.StringIO()):
+        theirs, get_tokenlizer.get_pretrained_language_model = get_tokenlizer.get_pretrained_language_model, bert
+        try:
+            return build_model(SimpleNamespace(**options))
+        finally:
+            get_tokenlizer.get_pretrained_language_model = theirs
