@@ -5,32 +5,48 @@ from ictlens.core.errors import InputError
 from ictlens.core.version import __version__
 lazy import ictlens.viz as viz
 lazy from ictlens.analysis.causal import causal_effects
+lazy from ictlens.analysis.collected import Collected
+lazy from ictlens.analysis.collecting import collect
 lazy from ictlens.analysis.contrast import mean_shift
-lazy from ictlens.analysis.probes import train_probes
+lazy from ictlens.analysis.effects import HeadEffects
+lazy from ictlens.analysis.probes import ProbeScores, train_probes
 lazy from ictlens.core.heads import Head
-lazy from ictlens.core.interventions import Shift
+lazy from ictlens.core.interventions import FwdHooks
+lazy from ictlens.core.provenance import Provenance
+lazy from ictlens.core.shift import Shift
 lazy from ictlens.data.boxes import CocoBoxes
 lazy from ictlens.data.coco import load_coco
 lazy from ictlens.data.detectors.loading import load_detector
 lazy from ictlens.data.photos import Photo
 lazy from ictlens.data.samples import sample_photos
+lazy from ictlens.engine.example import Example
 lazy from ictlens.engine.noise import noised_inputs
+lazy from ictlens.engine.reply import Check, Claim
+lazy from ictlens.engine.rules import LogitRule, SidePass
 lazy from ictlens.engine.stepwise import Stepwise
-lazy from ictlens.evaluation.ask import ask
-lazy from ictlens.evaluation.comparison import compare
+lazy from ictlens.evaluation.ask import Answers, ask
+lazy from ictlens.evaluation.comparison import Comparison, compare
 lazy from ictlens.evaluation.evaluate import evaluate
 lazy from ictlens.evaluation.results import Results
 lazy from ictlens.evaluation.sweep import sweep
 lazy from ictlens.methods.ict.fit import ICT
+lazy from ictlens.methods.ict.levels import Level
 lazy from ictlens.methods.ict.recipe import Recipe
 lazy from ictlens.methods.ict.transfer import head_outputs, transfer
+lazy from ictlens.methods.method import Method
 lazy from ictlens.methods.opera import OPERA
-lazy from ictlens.methods.registry import Method
+lazy from ictlens.methods.plus.objects import Said
+lazy from ictlens.methods.plus.readout import Plus
+lazy from ictlens.methods.registry import register
 lazy from ictlens.methods.vcd import VCD
 lazy from ictlens.models.hooked import HookedLVLM
+lazy from ictlens.models.points import LivePoint
+lazy from ictlens.models.positions import Positions
 lazy from ictlens.tasks.answer_files import score_files
+lazy from ictlens.tasks.base import Item, Scorer
 lazy from ictlens.tasks.chair import load_chair, score_captions
 lazy from ictlens.tasks.choice import load_choices, load_mmmu
+lazy from ictlens.tasks.metric import Metric
 lazy from ictlens.tasks.mme import load_mme
 lazy from ictlens.tasks.open_ended import load_open
 lazy from ictlens.tasks.pope import load_pope
@@ -43,21 +59,42 @@ __all__ = [
     "ICT",
     "OPERA",
     "VCD",
+    "Answers",
+    "Check",
+    "Claim",
     "CocoBoxes",
+    "Collected",
+    "Comparison",
+    "Example",
+    "FwdHooks",
     "Head",
+    "HeadEffects",
     "HookedLVLM",
     "InputError",
+    "Item",
+    "Level",
+    "LivePoint",
+    "LogitRule",
     "Method",
+    "Metric",
     "Photo",
+    "Plus",
+    "Positions",
+    "ProbeScores",
+    "Provenance",
     "Question",
     "Recipe",
     "Results",
+    "Said",
+    "Scorer",
     "Shift",
+    "SidePass",
     "Stepwise",
     "__version__",
     "ask",
     "build_questions",
     "causal_effects",
+    "collect",
     "compare",
     "evaluate",
     "explore",
@@ -72,6 +109,7 @@ __all__ = [
     "load_pope",
     "mean_shift",
     "noised_inputs",
+    "register",
     "sample_photos",
     "score_captions",
     "score_files",

@@ -12,6 +12,7 @@ from ictlens.cli.options import (
     Images,
     Limit,
     Model,
+    OptionalSteering,
     Pad,
     Prompt,
     Protocol,
@@ -26,18 +27,19 @@ from ictlens.cli.options import (
     required,
 )
 from ictlens.core.errors import InputError
+lazy from ictlens.evaluation.controls import with_controls
 lazy from ictlens.evaluation.folder_files import check_results_folder
+lazy from ictlens.methods.choosing import resolve
 lazy from ictlens.methods.ict.fit import ICT
-lazy from ictlens.methods.registry import check_name, resolve
 lazy from ictlens.tasks.base import by_benchmark
 
 
-def _steering(path: Path, tiling: bool | None, pad: bool | None) -> ICT:
-    ict = ICT.load(path)
-    for name, wanted in {"tiling": tiling, "pad": pad}.items():
-        if wanted is not None and ict.origin.preprocessing.get(name, wanted) != wanted:
-            raise InputError(f"{path}: was fitted with {name}={not wanted}, which eval follows; leave that option out")
-    return ict
+def _steering(path: Path, switches: dict[str, bool | None], transfer: bool) -> ICT:
+    fit = ICT.load(path)
+    for name, wanted in switches.items():
+        if wanted is not None and not transfer and fit.provenance.switches.get(name, wanted) != wanted:
+            raise InputError(f"{path}: was fitted with {name}={not wanted}; leave that option out, or add --transfer")
+    return fit
 
 
 def evaluate(
@@ -55,12 +57,13 @@ def evaluate(
     chair: Annotated[Path | None, Option(help="A COCO instances file: caption its photos and score CHAIR.")] = None,
     captions: Annotated[Path | None, Option(help="A COCO captions file, whose objects also count as true.")] = None,
     words: Words = None,
-    steering: Annotated[Path | None, Option(help="A file that `ictlens fit` wrote, or a shipped name.")] = None,
+    steering: OptionalSteering = None,
     method: Annotated[
         list[str] | None,
         Option(
             help="plain, ict, ict-image, ict-object, yes-bias, random-shift (the default with --steering), "
-            "ict-plus, sampled, vcd, opera, or joined as in ict+vcd. May be repeated. ICT comes with its controls."
+            "ict-plus, sampled, vcd, opera, pai, vista, joined as in ict+vcd, or my_file.py:name. May be repeated. "
+            "Each comes with its controls."
         ),
     ] = None,
     alpha: Annotated[float | None, Option(help="In place of the tuned image-level strength.")] = None,
@@ -89,9 +92,7 @@ def evaluate(
     if not steering and (alpha, beta, top_k) != (None, None, None):
         raise InputError("--alpha, --beta and --top-k need --steering")
     names = [name for given in method or [] for name in given.split(",")]
-    for name in names:
-        check_name(name, has_steering=steering is not None)
-    ict = _steering(steering, tiling, pad).at(alpha, beta, top_k) if steering else None
+    fit = _steering(steering, {"tiling": tiling, "pad": pad}, transfer).at(alpha, beta, top_k) if steering else None
     options: dict[str, Any] = {
         "prompt": prompt,
         "protocol": protocol,
@@ -99,11 +100,11 @@ def evaluate(
         "limit": limit,
         "seed": seed,
     }
-    chosen, _ = resolve(names, ict, transfer=transfer, seed=seed)
-    methods = [each.name for each in chosen]
+    chosen, _ = resolve(names, fit, seed=seed)
+    methods = [each.name for each in with_controls(chosen, fit, seed=seed)]
     check_results_folder(out, by_benchmark(items), methods=methods, inputs=[steering, captions, words])
     hooked = load_model(model, dtype, device, tiling, pad)
     print(
-        ictlens.evaluate(hooked, items, methods=names, steering=ict, out=out, max_new_tokens=max_new_tokens, **options)
+        ictlens.evaluate(hooked, items, methods=chosen, steering=fit, out=out, max_new_tokens=max_new_tokens, **options)
     )
     print(f"Wrote {out / 'results.json'}.")

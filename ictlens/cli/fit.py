@@ -27,6 +27,10 @@ def fit(
     out: SteeringFile,
     questions: Annotated[Path | None, Option(help="A POPE file: take the photos and objects that it names.")] = None,
     boxes: Annotated[Path | None, Option(help="A COCO instances file with the objects' boxes.")] = None,
+    boxes_on: Annotated[
+        str | None,
+        Option(help="upright or stored: what boxes lie on where EXIF turns a photo and its size cannot tell."),
+    ] = None,
     detector: Annotated[
         str | None, Option(help="A hub id, folder or .pth. Default without --boxes: Grounding DINO.")
     ] = None,
@@ -50,6 +54,7 @@ def fit(
         out,
         questions=questions,
         boxes=boxes,
+        boxes_on=boxes_on,
         detector=detector,
         exclude=exclude or [],
         limit=limit,

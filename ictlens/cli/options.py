@@ -19,6 +19,7 @@ Tiling = Annotated[bool | None, Option(help="--no-tiling gives one view per imag
 Pad = Annotated[bool | None, Option("--pad/--crop", help="How LLaVA-1.5 makes an image square.")]
 Images = Annotated[Path | None, Option(help="The folder of the images that question files name.")]
 Steering = Annotated[Path, Option(help="A file that `ictlens fit` wrote, or smolvlm-256m or smolvlm-500m.")]
+OptionalSteering = Annotated[Path | None, Option(help="A file that `ictlens fit` wrote, or a shipped name.")]
 Seed = Annotated[int, Option(help="Decides everything that is random.")]
 Limit = Annotated[int | None, Option(min=1, help="Use only so many photos (per benchmark).")]
 Protocol = Annotated[str, Option(help="disjoint leaves out the steering's own photos; paper keeps them.")]

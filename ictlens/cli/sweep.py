@@ -11,25 +11,30 @@ from ictlens.cli.options import (
     Images,
     Limit,
     Model,
+    OptionalSteering,
+    Pad,
     Prompt,
     Protocol,
     Questions,
     ResultsFolder,
-    Steering,
+    Tiling,
     Transfer,
     load_model,
     load_question_files,
     numbers,
 )
 lazy from ictlens.evaluation.folder_files import check_results_folder
+lazy from ictlens.methods.choosing import swept
 lazy from ictlens.tasks.base import by_benchmark
 lazy from ictlens.viz.report import SWEEP_PAGE, write_sweep
 
 
 def sweep(
     model: Model,
-    steering: Steering,
     out: ResultsFolder,
+    steering: OptionalSteering = None,
+    method: Annotated[str | None, Option(help="A name or my_file.py:name. Default: ict.")] = None,
+    setting: Annotated[list[str] | None, Option("--set", help="NAME=1,2,3: values to try. May be repeated.")] = None,
     questions: Questions = None,
     images: Images = None,
     alpha: Annotated[list[str] | None, Option(help="Numbers, with commas. Default: scaled to the model.")] = None,
@@ -39,29 +44,25 @@ def sweep(
     protocol: Protocol = "disjoint",
     transfer: Transfer = False,
     limit: Limit = None,
+    tiling: Tiling = None,
+    pad: Pad = None,
     dtype: Dtype = None,
     device: Device = None,
 ) -> None:
-    """Score every alpha x beta x K in about one pass, and draw the curves."""
+    """Score every setting of a method, such as ICT's alpha x beta x K, and draw the curves."""
     items = load_question_files(questions, images)
-    options: dict[str, Any] = {
-        "alphas": numbers(alpha, float, "--alpha"),
-        "betas": numbers(beta, float, "--beta"),
-        "top_ks": numbers(top_k, int, "--top-k"),
-        "prompt": prompt,
-        "protocol": protocol,
-    }
-    check_results_folder(out, by_benchmark(items), methods=["plain", "yes-bias", "alpha=*"], inputs=[steering])
+    given = {"alpha": (alpha, float), "beta": (beta, float), "top_k": (top_k, int)}
+    grid = {name: numbers(texts, kind, f"--{name.replace('_', '-')}") for name, (texts, kind) in given.items() if texts}
+    for name, _, values in (each.partition("=") for each in setting or []):
+        grid[name.strip()] = numbers(
+            [values], lambda text: int(text) if text.strip().isdigit() else float(text), f"--set {name}"
+        )
+    fit = ictlens.ICT.load(steering) if steering else None
+    names = ["plain", "yes-bias", *(each.name for each in swept(method, fit, grid, seed=0)[0])]
+    check_results_folder(out, by_benchmark(items), methods=names, inputs=[steering])
     SWEEP_PAGE.check(out / "sweep.html")
-    ict = ictlens.ICT.load(steering)
-    results = ictlens.sweep(
-        load_model(model, dtype, device, None, None),
-        items,
-        ict,
-        out=out,
-        transfer=transfer,
-        limit=limit,
-        **options,
-    )
+    options: dict[str, Any] = {"prompt": prompt, "protocol": protocol, "transfer": transfer, "limit": limit}
+    hooked = load_model(model, dtype, device, tiling, pad)
+    results = ictlens.sweep(hooked, items, method, steering=fit, grid=grid, out=out, **options)
     write_sweep(out / "sweep.html", results)
     print(f"{results}\nWrote {out / 'results.json'} and {out / 'sweep.html'}.")

@@ -2,12 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeAliasType, get_args
 
 lazy from huggingface_hub import errors
 
 
 class InputError(ValueError):
     """A file, argument or model that ictlens cannot use. The message names the cause."""
+
+
+def check_choice(name: str, value: object, choices: TypeAliasType) -> None:
+    """Refuse a value that is not among those of a `type ... = Literal[...]`."""
+    if value not in (allowed := get_args(choices.__value__)):
+        raise InputError(f"{name}={value!r}; choose from {', '.join(allowed)}")
 
 
 def first_line(error: BaseException) -> str:

@@ -12,11 +12,11 @@ from typing import Any
 import platformdirs
 
 from ictlens.core.lock import LOCK, LOCK_NAME, exclusive
-from ictlens.core.ownership import Kind, opening, safetensors_header
+from ictlens.core.ownership import Kind, first_row, opening, safetensors_header, safetensors_kind
 from ictlens.core.processes import from_main, is_main
 from ictlens.core.writing import TEMPORARY, check_folder, write_bytes
 
-_DIGEST = re.compile(r"[0-9a-f]{64}")
+_DIGEST = re.compile(r"[0-9a-f]{64}(\.[\w.]+)?")
 _MARK = b"ictlens checkpoint\n"
 _UNMARKED = (b'[[["', b'{"plain": [')  # how 0.2.0's tuning answers and timings begin; its activations are safetensors
 
@@ -49,10 +49,14 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("ICTLENS_CACHE") or platformdirs.user_cache_dir("ictlens")) / name
 
 
+ROWS = safetensors_kind("a file of activations", "ictlens.rows")
+ROW_LOG = Kind("a record of activations", lambda path: first_row(path)["ictlens"] == "activations")
+
+
 def _is_checkpoint(path: Path) -> bool:
     if not _DIGEST.fullmatch(path.name):
         return False
-    if opening(path, len(_MARK)).startswith((_MARK, *_UNMARKED)):
+    if opening(path, len(_MARK)).startswith((_MARK, *_UNMARKED)) or ROWS.owns(path) or ROW_LOG.owns(path):
         return True
     return any(name.startswith(("image.", "object.")) for name in safetensors_header(path))
 
@@ -61,23 +65,21 @@ _CHECKPOINT = Kind("a checkpoint", _is_checkpoint)
 _HALF_WRITTEN = Kind("a checkpoint", lambda path: path.match(TEMPORARY) and opening(path, len(_MARK)) in (_MARK, b""))
 
 
-def remember[T](
-    folder: Path | None,
-    key: Any,
-    compute: Callable[[], T],
-    *,
-    dump: Callable[[T], bytes] = lambda value: json.dumps(value).encode(),
-    load: Callable[[bytes], T] = json.loads,
-) -> T:
-    """`compute()`, kept in `folder` under `key` (as JSON, by default) and read from there the next time."""
+def is_remembered(folder: Path | None, key: Any) -> bool:
+    """Whether `remember` would read this key's value back, and not compute it."""
+    return folder is not None and _CHECKPOINT.owns(folder.resolve() / digest(key))
+
+
+def remember[T](folder: Path | None, key: Any, compute: Callable[[], T]) -> T:
+    """`compute()`, kept in `folder` as JSON under `key`, and read from there the next time."""
     if folder is None:
         return compute()
     path = folder.resolve() / digest(key)
-    if _CHECKPOINT.owns(path):
-        return load(path.read_bytes().removeprefix(_MARK))
+    if is_remembered(folder, key):
+        return json.loads(path.read_bytes().removeprefix(_MARK))
     _CHECKPOINT.check(path)
     value = compute()
-    _CHECKPOINT.write(path, _MARK + dump(value))
+    _CHECKPOINT.write(path, _MARK + json.dumps(value).encode())
     return value
 
 

@@ -20,7 +20,7 @@ def tensor_hash(tensor: Tensor) -> str:
 
 
 def tensor_hashes(tensors: Iterable[Tensor], *, portable: bool = True) -> list[str]:
-    """Each tensor's hash. Unless they must be `portable` between devices, an accelerator sends only sums to the host."""
+    """Each tensor's hash. If they need not be `portable` between devices, a GPU sends only sums to the host."""
     values = [each if portable or each.is_cpu or each.is_meta else _folded(each) for each in tensors]
     if sum(each.nbytes for each in values) < _WORTH_THREADS:
         return list(map(tensor_hash, values))

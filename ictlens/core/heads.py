@@ -1,16 +1,11 @@
-"""Names for attention heads and for the model that they belong to."""
+"""Names for attention heads and for the places where activations are read."""
 
-import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from operator import contains
 from typing import Any, Literal, NamedTuple
 
-from ictlens.core.errors import InputError
-
-# Rounding to bfloat16 moves a fingerprint by about 0.005; unrelated weights move it by more than 1.
-_SAME_WEIGHTS = 0.02
+from ictlens.core.errors import InputError, check_choice
 
 
 class Head(NamedTuple):
@@ -44,39 +39,13 @@ class Head(NamedTuple):
         return cls(*map(int, pair))
 
 
-type Site = Literal["z", "attn_out"]
-"""Where a shift is read and added: per head before the output projection, or in slices after it."""
+type Site = Literal["z", "attn_out", "mlp_out", "resid_pre", "resid_mid", "resid_post", "image_embed"]
+"""Where a shift is read and added. Only `z` is per head, and only `image_embed` is not in every layer."""
 
 
 def hook_name(site: Site, layer: int) -> str:
-    return f"blocks.{layer}.attn.hook_z" if site == "z" else f"blocks.{layer}.hook_attn_out"
-
-
-@dataclass(frozen=True)
-class ModelId:
-    """Which model something was measured on. The weights decide, so a moved or renamed copy matches."""
-
-    name: str
-    shape: tuple[int, ...]
-    """Layers, heads, d_head."""
-    fingerprint: tuple[float, ...]
-    """What a few of its output projections make of a fixed vector."""
-
-    def __repr__(self) -> str:
-        return f"{self.name} ({' x '.join(map(str, self.shape))})"
-
-    def matches(self, other: ModelId) -> bool:
-        """Whether both are the same weights, up to the rounding of a dtype."""
-        if self.shape != other.shape or len(self.fingerprint) != len(other.fingerprint):
-            return False
-        distance = math.dist(self.fingerprint, other.fingerprint)
-        return distance <= _SAME_WEIGHTS * math.hypot(*self.fingerprint)
-
-    def require(self, other: ModelId) -> None:
-        """Refuse to use steering from this model on `other`, unless they match."""
-        if self.matches(other):
-            return
-        remedy = "to try it all the same, pass transfer=True (--transfer)"
-        if self.shape != other.shape:
-            remedy = "layers x heads x d_head differ, so fit this model afresh, or use `ictlens transfer`"
-        raise InputError(f"the steering was fitted on {self}, but {other} is another model; {remedy}")
+    """The name of a site's hook point in one layer."""
+    check_choice("site", site, Site)
+    return {"z": f"blocks.{layer}.attn.hook_z", "image_embed": "hook_image_embed"}.get(
+        site, f"blocks.{layer}.hook_{site}"
+    )

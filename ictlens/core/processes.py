@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -43,7 +43,7 @@ def from_main[T](compute: Callable[[], T]) -> T:
 
 def shared_out[T, R](
     work: Callable[[T], R], items: Sequence[T], what: str, *, progress: bool, photos: Callable[[T], int] = lambda _: 1
-) -> Iterator[R]:
+) -> Generator[R]:
     """`work(item)` for every item, in order and in every process. Each process does its own share."""
     count = _count()
     step = 1 if count == 1 else count * _TURN

@@ -22,7 +22,7 @@ class Beams:
 
     @classmethod
     def start(cls, n_beams: int) -> Beams:
-        return cls(((),) * n_beams, torch.tensor([0.0] + [-1e9] * (n_beams - 1)))
+        return cls(((),) * n_beams, torch.tensor([0.0] + [-1e9] * (n_beams - 1), device="cpu"))
 
     def step(self, logits: Float[Tensor, "beam d_vocab"], ends: Collection[int], max_new_tokens: int) -> Beams:
         n_beams, length = len(self.tokens), len(self.tokens[0]) + 1
@@ -39,7 +39,7 @@ class Beams:
                 scores.append(score)
         return Beams(
             tuple((*self.tokens[parent], token) for parent, token in picks),
-            torch.tensor(scores),
+            torch.tensor(scores, device="cpu"),
             tuple(sorted(finished, key=lambda entry: -entry[0])[:n_beams]),
             tuple(picks),
         )

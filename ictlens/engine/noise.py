@@ -12,8 +12,8 @@ from ictlens.core.errors import InputError
 from ictlens.core.files import seed_from
 from ictlens.core.images import Box, ImageLike, as_boxes, open_image, pixel_digest
 from ictlens.models.geometry import Geometry
+from ictlens.models.hooked import HookedLVLM
 from ictlens.models.inputs import Inputs, Prompter
-lazy from ictlens.models.hooked import HookedLVLM
 
 
 def diffusion_weights(step: int) -> tuple[float, float]:
@@ -23,7 +23,7 @@ def diffusion_weights(step: int) -> tuple[float, float]:
     [0.285, 0.959]
     """
     check_noise_step(step)
-    betas = 1e-5 + (5e-3 - 1e-5) * torch.linspace(-6, 6, NOISE_STEPS, dtype=torch.float64).sigmoid()
+    betas = 1e-5 + (5e-3 - 1e-5) * torch.linspace(-6, 6, NOISE_STEPS, dtype=torch.float64, device="cpu").sigmoid()
     kept = float((1 - betas[: step + 1]).prod())
     return kept**0.5, (1 - kept) ** 0.5
 
@@ -37,7 +37,7 @@ class Noiser:
         self._masks: dict[tuple[Box, ...] | None, Tensor] = {}
         self._clean = prompter.family.to_views(inputs, prompter.processor.image_processor)
         generator = torch.Generator().manual_seed(seed_from(pixel_digest(image), seed))
-        self._noise = torch.randn(self._clean.shape, generator=generator)
+        self._noise = torch.randn(self._clean.shape, generator=generator, device="cpu")
 
     def mask(self, boxes: Sequence[Box] | None) -> Bool[Tensor, "view 1 h w"]:
         """Where the noise for these boxes, or for the whole image, goes."""
@@ -52,7 +52,7 @@ class Noiser:
         signal, noise = diffusion_weights(step)
         views = torch.where(self.mask(boxes), signal * self._clean + noise * self._noise, self._clean)
         pixels = self._prompter.family.from_views(views, self._inputs, self._prompter.processor.image_processor)
-        return Inputs({**self._inputs, "pixel_values": pixels})
+        return self._inputs.changed({"pixel_values": pixels})
 
 
 def noised_inputs(
@@ -69,5 +69,5 @@ def noised_inputs(
     The noise goes on the resized, normalised pixels and is not clipped, as in VCD. Padding stays clean.
     """
     photo = open_image(image)
-    noiser = Noiser(model.prompter, photo, model.prompter(prompt, photo), seed=seed)
+    noiser = Noiser(model.prompter, photo, model.prompter(prompt, image), seed=seed)
     return noiser(as_boxes(boxes), step)

@@ -1,6 +1,7 @@
 """Prefix sharing: an image is encoded and prefilled once, for all its prompts and shifts."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,14 +13,16 @@ from torch import Tensor
 from ictlens.core.errors import InputError
 from ictlens.core.files import digest
 from ictlens.core.heads import Site, hook_name
-from ictlens.core.interventions import Intervention
-from ictlens.engine.tree import Branch, Machine, TokenTree
+from ictlens.core.interventions import Intervention, phases_of
+from ictlens.core.provenance import Provenance
+from ictlens.core.shift import Shift
+from ictlens.engine.machine import Machine
+from ictlens.engine.tree import Branch, TokenTree
 from ictlens.engine.vocabulary import Vocabulary
 from ictlens.models.families import ADDING_A_FAMILY
-from ictlens.models.hookable import Hookable
+from ictlens.models.hooked import HookedLVLM
 from ictlens.models.inputs import PER_TOKEN, Inputs, Prompter
-from ictlens.models.parts import Parts, checksum, inputs_of
-from ictlens.models.run import Run
+from ictlens.models.parts import inputs_of
 
 type Suffix = tuple[int, ...]
 """The tokens of a prompt that follow its last image token."""
@@ -30,31 +33,35 @@ _TOKENS_PER_PASS = {"cpu": 512}  # attention in a packed row is quadratic, so lo
 class PrefixPath:
     """Splits prompts about one image into the prefix that they share and a suffix each."""
 
-    def __init__(self, model: Hookable, parts: Parts, run: Run, prompter: Prompter) -> None:
-        if attached := list(model.list_hooks(dir="fwd")):
-            raise InputError(
-                f"the model has a hook on {attached[0]}, which would see many prompts packed into one row; "
-                f"call model.reset_hooks(), and pass steering as a method"
-            )
-        self.machine, self.prompter = Machine(model, parts, run), prompter
-        self.tokens_per_pass = _TOKENS_PER_PASS.get(parts.device.type, 2048)
+    def __init__(self, model: HookedLVLM, prompter: Prompter) -> None:
+        self.model, self.prompter, self.host = model, prompter, model.host(prompter)
+        self.require_no_hooks()
+        self.tokens_per_pass = _TOKENS_PER_PASS.get(model.parts.device.type, 2048)
         self._shifts: dict[Intervention, Intervention | None] = {}
         self._by_digest: dict[str, Intervention] = {}
         self._suffixes: dict[tuple[str, str], Suffix] = {}
 
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.prompter.tokenizer, self.machine.parts.full.generation_config)
+    def require_no_hooks(self) -> None:
+        """Refuse a model with hooks on it, which would change what counts as plain."""
+        if attached := list(self.model.list_hooks(dir="fwd")):
+            raise InputError(
+                f"the model has a hook on {attached[0]}, which would change the plain model's answers too; call "
+                f"model.reset_hooks(), and to score hooks pass Method(name, fwd_hooks) as a method"
+            )
 
     @cached_property
-    def signature(self) -> dict[str, Any]:
-        """All about the model that stored answers and activations depend on."""
-        image_processor = self.prompter.processor.image_processor.to_json_string()
-        return {
-            "weights": checksum(self.machine.parts.full),
-            "processor": digest(self.prompter.chat("", 1), image_processor)[:16],
-            "preprocessing": self.prompter.preprocessing,
-        }
+    def machine(self) -> Machine:
+        return Machine.of(self.model)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.machine.vocabulary
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        """The model and preprocessing, with all else that stored answers and activations depend on."""
+        template = digest(self.prompter.chat("", 1), sorted(self.vocabulary.ends, key=str))[:16]
+        return replace(self.host.provenance, exact={**self.model.identity.exact(), "chat template": template})
 
     @cached_property
     def _image_end(self) -> str:
@@ -77,12 +84,19 @@ class PrefixPath:
             self._suffixes[prompt, reply] = tuple(ids[self._split(ids) :])
         return self._suffixes[prompt, reply]
 
+    def accept(self, shift: Intervention | None) -> None:
+        """Let an intervention refuse this model, if it was made for another."""
+        if check := getattr(shift, "check", None):
+            check(self.host)
+
     def canonical(self, shift: Intervention | None) -> Intervention | None:
         """One checked object for equal shifts and None for a zero one, so that they agree exactly."""
         if shift is not None and shift not in self._shifts:
-            shift.check(self.machine.model.id)
-            self._shifts[shift] = self._by_digest.setdefault(shift.digest, shift) if shift.heads else None
-        return shift and self._shifts[shift]
+            self.accept(shift)
+            self._shifts[shift] = shift
+            if isinstance(shift, Shift):
+                self._shifts[shift] = self._by_digest.setdefault(shift.digest, shift) if shift.layers else None
+        return None if shift is None else self._shifts[shift]
 
     def margin(self, hidden: Float[Tensor, "row d_model"]) -> Float[Tensor, "row"]:
         """log P(yes) - log P(no) after these final hidden states, on the CPU."""
@@ -113,7 +127,8 @@ class PrefixPath:
         parts = self.machine.parts
         inputs = inputs.placed(parts.device, parts.dtype)
         with self.machine.running():
-            _, encoded = inputs_of(parts.decoder, lambda: parts.full(**inputs, use_cache=False))
+            arguments = self.model.image_memo.encoded(inputs)
+            _, encoded = inputs_of(parts.decoder, lambda: parts.full(**arguments, use_cache=False))
         return Prefix(self, encoded)
 
 
@@ -134,24 +149,26 @@ class Prefix:
         return self._unsteered
 
     def passes(
-        self, suffixes: Sequence[Suffix], shifts: Sequence[Intervention | None], *, beside: Prefix | None = None
+        self, suffixes: Sequence[Suffix], shifts: Sequence[Intervention | None], *, beside: Sequence[Prefix] = ()
     ) -> Iterator[tuple[TokenTree, dict[tuple[int, int], Branch]]]:
         """Every pairing of shift and suffix, by their indices, in groups that one pass of a tree can take.
 
         Last-token shifts share the prefix and all of a suffix but its last token. A shift at all positions
-        changes the prefix, and so shares the vision tower's work only. The prefix `beside` becomes the
-        tree's second root. Finish with a group before taking the next.
+        changes the prefix, and so shares the vision tower's work only. The prefixes `beside` become the
+        tree's further roots. Finish with a group before taking the next.
         """
         longest = max(map(len, suffixes), default=0)
         self.path.prompter.check_length(self._encoded["inputs_embeds"].shape[1] + longest)
         sharing: dict[Intervention | None, list[tuple[int, Intervention | None]]] = {}
         for which, shift in enumerate(shifts):
             shift = self.path.canonical(shift)
-            sharing.setdefault(shift if shift and shift.positions == "all" else None, []).append((which, shift))
+            if (phases := phases_of(shift)) is None:
+                raise InputError("this way of decoding shares a prefix, so it takes a shift but no other hooks")
+            sharing.setdefault(shift if "prefix" in phases else None, []).append((which, shift))
 
         for on_prefix, members in sharing.items():
             tree = self._tree(on_prefix)
-            tree = TokenTree.joined([tree, beside._tree(on_prefix)])[0] if beside else tree
+            tree = TokenTree.joined([tree, *(each._tree(on_prefix) for each in beside)])[0] if beside else tree
             budget = max(1, self.path.tokens_per_pass // len(tree.roots))
             size = min(budget, max(1, budget // (longest + len(members))) * len(members))
             pairings = [
@@ -171,19 +188,22 @@ class Prefix:
         self, suffixes: Sequence[Suffix], site: Site = "z"
     ) -> tuple[Float[Tensor, "suffix layer ..."], Float[Tensor, "suffix d_model"]]:
         """The same, and what the vocabulary projection would get."""
-        names = [hook_name(site, layer) for layer in range(len(self.path.machine.parts.decoder.layers))]
-        kept, hidden = [], []
-        for tree, group in self.passes(suffixes, [None]):
-            growth = tree.grow(list(group.values()), keep=names)
-            kept.append(torch.stack(growth.kept, dim=1).cpu())
-            hidden.append(growth.hidden)
-        return torch.cat(kept), torch.cat(hidden)
+        kept, hidden = self.read_points(suffixes, [hook_name(site, layer) for layer in range(self.path.host.shape[0])])
+        return torch.stack(kept, dim=1), hidden
+
+    def read_points(
+        self, suffixes: Sequence[Suffix], names: Sequence[str]
+    ) -> tuple[list[Float[Tensor, "suffix ..."]], Float[Tensor, "suffix d_model"]]:
+        """These hook points' activations at each suffix's last token, on the CPU; and the final hidden states."""
+        grown = [tree.grow(list(group.values()), keep=names) for tree, group in self.passes(suffixes, [None])]
+        kept = [torch.cat(parts).cpu() for parts in zip(*(each.kept for each in grown), strict=True)]
+        return kept, torch.cat([each.hidden for each in grown])
 
     def margins(
         self, suffixes: Sequence[Suffix], shifts: Sequence[Intervention | None]
     ) -> Float[Tensor, "shift suffix"]:
         """log P(yes) - log P(no) after each suffix under each shift, on the CPU."""
-        margins = torch.empty(len(shifts), len(suffixes))
+        margins = torch.empty(len(shifts), len(suffixes), device="cpu")
         for tree, group in self.passes(suffixes, shifts):
             margins[tuple(zip(*group, strict=True))] = self.path.margin(tree.grow(list(group.values())).hidden)
         return margins

@@ -1,32 +1,65 @@
-"""One reply, as it is being written."""
+"""One reply as it is being written, on either engine."""
 
-from collections.abc import Callable
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ictlens.core.answers import Task, parse_answer
-from ictlens.core.interventions import while_replying
-from ictlens.engine.tree import Branch, Node
+from ictlens.core.interventions import Intervention
 from ictlens.engine.vocabulary import Vocabulary
+
+_RETREATS_PER_TOKEN = 8  # far more than a caption needs; it bounds the time whatever the model does
+_SENTENCE_END = re.compile(r"[.!?\n]\s*$")
+
+
+class Claim(NamedTuple):
+    """Something that a sentence says from character `start` on, and the yes/no prompt that asks whether it is so."""
+
+    start: int
+    question: str
+
+
+class Check(Protocol):
+    """A check on a reply. Each claim is put to the model on the side, and a doubted one is taken back."""
+
+    @property
+    def shift(self) -> Intervention | None:
+        """What steers the side questions: None, or something that can share a prefix, such as a `Shift`."""
+
+    def claims(self, sentence: str, finished: bool) -> Sequence[Claim]:
+        """The claims that the sentence in progress has certainly made."""
+
+    def doubts(self, margin: float) -> bool:
+        """Whether a claim whose question got this log P(yes) - log P(no) must be taken back."""
 
 
 @dataclass(eq=False)
 class Reply:
-    branches: list[Branch]
-    """What to run next: on the clean image, and for VCD on the noised one."""
+    """The tokens so far. A `check` may take some back."""
+
     vocabulary: Vocabulary
     task: Task
     generator: torch.Generator | None
     """None for greedy decoding."""
+    check: Check | None = None
     tokens: list[int] = field(default_factory=list)
     margin: float | None = None
+    checked: dict[str, float] = field(default_factory=dict)
+    """The margin of each side question so far."""
+    _claims: Sequence[Claim] = ()
+    _barred: defaultdict[int, list[int]] = field(default_factory=lambda: defaultdict(list))
+    _sentence: int = 0
+    _retreats: int = 0
 
     @property
     def text(self) -> str:
-        return self.vocabulary.text(self.tokens)
+        return self.vocabulary.reply(self.tokens)
 
     @property
     def finished(self) -> bool:
@@ -36,20 +69,42 @@ class Reply:
             return True
         return self.task.yes_no and parse_answer(self.text) is not None
 
-    def extend(self, nodes: list[Node], scores: Float[Tensor, "d_vocab"]) -> None:
-        """Choose the token that follows `nodes`, where its branches ended."""
+    def extend(self, scores: Float[Tensor, "d_vocab"], allowed: Float[Tensor, "d_vocab"]) -> None:
+        """Choose the next token by `allowed`. The first's `scores` give the margin, if yes or no is asked or said."""
+        if barred := self._barred.get(len(self.tokens)):
+            # A rule may have cut all other tokens, so the barred ones sink below its cut and no further.
+            allowed = allowed.clamp_min(-1e30).index_fill(0, torch.tensor(barred, device=allowed.device), -torch.inf)
         if self.generator is None:
-            token = int(scores.argmax())
+            self.tokens.append(int(allowed.argmax()))
         else:
-            token = int(torch.multinomial(scores.cpu().softmax(-1), 1, generator=self.generator))
-        self.tokens.append(token)
-        self.branches = [Branch(node, [token], while_replying(self.branches[0].shift)) for node in nodes]
+            self.tokens.append(int(torch.multinomial(allowed.cpu().softmax(-1), 1, generator=self.generator)))
+        if len(self.tokens) == 1:
+            wanted = self.task.yes_no or self.tokens[0] in self.vocabulary.answers
+            # A hook may rule yes or no out altogether, and files hold no infinity.
+            self.margin = float(self.vocabulary.margin(scores).nan_to_num(0, 1e30, -1e30)) if wanted else None
+        if self.check:
+            self._claims = self.check.claims(self._text(len(self.tokens)), self.finished)
 
-    def note_margin(self, scores: Float[Tensor, "d_vocab"]) -> None:
-        """Keep the yes/no margin of the first token's scores, if a yes or no was asked for or given."""
-        wanted = self.task.yes_no or self.tokens[0] in self.vocabulary.yes + self.vocabulary.no
-        self.margin = float(self.vocabulary.margin(scores)) if wanted else None
+    @property
+    def unchecked(self) -> list[str]:
+        """The side questions whose margins `review` needs in `checked`."""
+        return list(dict.fromkeys(claim.question for claim in self._claims if claim.question not in self.checked))
 
-    def move(self, moved: Callable[[Node], Node]) -> None:
-        """Follow its nodes into another tree."""
-        self.branches = [branch._replace(parent=moved(branch.parent)) for branch in self.branches]
+    def review(self) -> bool:
+        """Go back to where the first doubted claim began, and bar the token that began it. True if it went back."""
+        if self.check is None:
+            return False
+        doubted = next((claim for claim in self._claims if self.check.doubts(self.checked[claim.question])), None)
+        if doubted and self._retreats < _RETREATS_PER_TOKEN * self.task.max_new_tokens:
+            at = next(at for at in range(self._sentence, len(self.tokens)) if len(self._text(at + 1)) > doubted.start)
+            self._barred = defaultdict(list, {step: kept for step, kept in self._barred.items() if step <= at})
+            self._barred[at].append(self.tokens[at])
+            self._retreats += 1
+            del self.tokens[at:]
+            return True
+        if _SENTENCE_END.search(self._text(len(self.tokens))):
+            self._sentence = len(self.tokens)
+        return False
+
+    def _text(self, end: int) -> str:
+        return self.vocabulary.text(self.tokens[self._sentence : end])

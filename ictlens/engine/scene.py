@@ -8,9 +8,11 @@ from PIL import ImageFilter
 from torch import Tensor
 
 from ictlens.core.corruption import Corruption
-from ictlens.core.images import Box, ImageLike, open_image, painted
+from ictlens.core.images import Box, ImageLike, open_image, painted, pixel_digest
 from ictlens.engine.noise import Noiser
 from ictlens.engine.prefix import Prefix, PrefixPath
+from ictlens.engine.rules import SidePass, cropped
+from ictlens.models.inputs import Inputs
 
 _BLUR_RADIUS = 5
 
@@ -22,12 +24,17 @@ class Scene:
         self.path, self.seed = path, seed
         self.image = open_image(image)
         self.inputs = path.prepare(self.image)
-        self._noised: dict[int, Prefix] = {}
+        self._beside: dict[SidePass, Prefix] = {}
 
     @property
     def is_image(self) -> Bool[Tensor, "pos"]:
         """Which of the prefix's tokens are the image's."""
         return self.inputs["input_ids"][0] == self.path.prompter.image_token
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of its pixels."""
+        return pixel_digest(self.image)
 
     @cached_property
     def clean(self) -> Prefix:
@@ -37,11 +44,17 @@ class Scene:
     def noiser(self) -> Noiser:
         return Noiser(self.path.prompter, self.image, self.inputs, seed=self.seed)
 
-    def noised(self, step: int) -> Prefix:
-        """The whole photo under noise."""
-        if step not in self._noised:
-            self._noised[step] = self.corrupted(None, "noise", step)
-        return self._noised[step]
+    def shown(self, side: SidePass) -> Inputs:
+        """The prefix's inputs in a side pass that is noised or cropped."""
+        if isinstance(side.box, tuple):
+            return self.path.prepare(cropped(self.image, side.box))
+        return self.noiser(None, side.step or 0)
+
+    def beside(self, side: SidePass) -> Prefix:
+        """Those inputs, encoded."""
+        if side not in self._beside:
+            self._beside[side] = self.path.encode(self.shown(side))
+        return self._beside[side]
 
     def shows(self, boxes: Sequence[Box]) -> bool:
         """Whether the model sees any of these boxes, which a centre crop may have cut off."""

@@ -1,36 +1,45 @@
-"""Greedy and sampled decoding, with or without VCD: one token per reply and pass."""
+"""Greedy and sampled decoding. It sends each intervention to the engine that can run it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from itertools import zip_longest
+from itertools import product, zip_longest
 
 import torch
 
 from ictlens.core.answers import Answer, Task
 from ictlens.core.files import seed_from
-from ictlens.core.images import pixel_digest
-from ictlens.core.interventions import Intervention
+from ictlens.core.interventions import Intervention, phases_of
 from ictlens.engine.decoder import Replies, Request
-from ictlens.engine.prefix import PrefixPath
 from ictlens.engine.reply import Reply
-from ictlens.engine.scene import Scene
-from ictlens.engine.tree import Node, TokenTree
-from ictlens.methods.plus.checking import CheckedReply, check
-from ictlens.methods.plus.objects import classes_in
-from ictlens.methods.plus.readout import DESCRIPTION, Plus
-from ictlens.methods.vcd import VCD
+from ictlens.engine.rules import Rule, SidePass
+lazy from ictlens.engine.example import Example
+lazy from ictlens.engine.plain import answer_plainly
+lazy from ictlens.engine.scene import Scene
+lazy from ictlens.engine.together import Tip, finish, step
+lazy from ictlens.engine.tree import TokenTree
 
-type _Group = tuple[TokenTree, dict[tuple[int, int], Reply]]
+type _Shared = dict[tuple[int, int], Reply]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Stepwise:
-    """Greedy by default. No repetition penalty or other setting of the checkpoint's is applied."""
+    """One token at a time, greedy by default. No repetition penalty or other setting of the checkpoint's is applied.
 
-    sample_seed: int | None = None
-    """Sample at temperature 1 from the whole vocabulary, seeded by this, the image and the prompt."""
-    vcd: VCD | None = None
+    Args:
+        sample_seed: Sample at temperature 1 from the whole vocabulary, seeded by this, the image and the prompt.
+        rule: A `LogitRule`, which runs side passes and combines their logits.
+        vcd: A `VCD`, which is one such rule.
+    """
+
+    sample_seed: int | None
+    rule: Rule | None
+
+    def __init__(self, sample_seed: int | None = None, rule: Rule | None = None, *, vcd: Rule | None = None) -> None:
+        vars(self).update(sample_seed=sample_seed, rule=rule or vcd)
+
+    @property
+    def _sides(self) -> Sequence[SidePass]:
+        return self.rule.sides if self.rule else ()
 
     def __call__(
         self, scene: Scene, prompts: Sequence[str], shifts: Sequence[Intervention | None], task: Task
@@ -38,74 +47,43 @@ class Stepwise:
         return self.together([Request(scene, prompts, shifts)], task)[0]
 
     def together(self, requests: Sequence[Request], task: Task) -> list[Replies]:
-        """The replies about several photos, which share every pass after their prompts'."""
+        """The replies about several photos. On the shared prefix, they share every pass after their prompts'."""
         answers: list[Replies] = [{} for _ in requests]
-        for groups in zip_longest(*(self._started(request, task) for request in requests)):
-            waiting = [(tree, live) for tree, replies in filter(None, groups) if (live := _live(replies.values()))]
-            if waiting:
-                tree, live = waiting[0] if len(waiting) == 1 else _pooled(waiting)
-                while live:
-                    self._step(requests[0].scene.path, tree, live)
-                    live = _live(live)
-            for kept, group in zip(answers, groups, strict=True):
-                kept |= {key: Answer(reply.text, reply.margin) for key, reply in group[1].items()} if group else {}
-        return answers
-
-    def _started(self, request: Request, task: Task) -> Iterator[_Group]:
-        """Groups of replies to one photo, each with its first token chosen."""
-        (scene, prompts, shifts), noised = request, None
-        if self.vcd:
-            noised = scene.noised(task.noise_step if self.vcd.noise_step is None else self.vcd.noise_step)
-        image = None if self.sample_seed is None else pixel_digest(scene.image)
-
-        def generator(prompt: str) -> torch.Generator | None:
-            return torch.Generator().manual_seed(seed_from(image, prompt, self.sample_seed)) if image else None
-
-        suffixes = [scene.path.suffix(text) for text in prompts]
-        describing = {
-            (which, index)
-            for which, shift in enumerate(shifts)
-            if isinstance(shift, Plus) and not task.yes_no
-            for index, scores in enumerate(shift.scores(scene.clean.read(suffixes)))
-            if scores[DESCRIPTION] > 0
-        }
-        for tree, group in scene.clean.passes(suffixes, shifts, beside=noised):
-            replies: dict[tuple[int, int], Reply] = {}
-            for (which, index), branch in group.items():
-                branches = [branch._replace(parent=root) for root in tree.roots]
-                start = (branches, scene.path.vocabulary, task, generator(prompts[index]))
-                if isinstance(plus := branch.shift, Plus) and (which, index) in describing:
-                    given = classes_in(prompts[index])
-                    replies[which, index] = CheckedReply(*start, plus=plus, root=tree.roots[0], given=given)
+        shared: list[_Shared] = [{} for _ in requests]
+        for (scene, prompts, shifts), alone, packed in zip(requests, answers, shared, strict=True):
+            for (which, given), (index, prompt) in product(enumerate(shifts), enumerate(prompts)):
+                example, shift = Example(scene, prompt, task), scene.path.canonical(given)
+                reply = self._empty_reply(example, shift)
+                if phases_of(shift) is not None and all(side.shared for side in self._sides):
+                    packed[which, index] = reply
                 else:
-                    replies[which, index] = Reply(*start)
-            self._step(scene.path, tree, list(replies.values()))
-            yield tree, replies
+                    alone[which, index] = answer_plainly(example, shift, self.rule, reply)
+        started = (self._started(request, each, task) for request, each in zip(requests, shared, strict=True) if each)
+        for groups in zip_longest(*started):
+            finish(requests[0].scene.path, filter(None, groups), self.rule)
+        return [
+            alone | {key: Answer(reply.text, reply.margin) for key, reply in packed.items()}
+            for alone, packed in zip(answers, shared, strict=True)
+        ]
 
-    def _step(self, path: PrefixPath, tree: TokenTree, live: list[Reply]) -> None:
-        growth = tree.grow([branch for reply in live for branch in reply.branches])
-        # Equal branches ended in one node. Projecting each node once keeps their logits exactly equal.
-        rows = {node: row for row, node in enumerate(growth.nodes)}
-        order = {node: row for row, node in enumerate(rows)}
-        logits = tree.machine.logits(growth.hidden[list(rows.values())])[[order[node] for node in growth.nodes]]
-        logits = logits.unflatten(0, (len(live), -1))
-        scores = self.vcd.contrast(logits[:, 0], logits[:, 1]) if self.vcd else logits[:, 0]
-        nodes, allowed = iter(growth.nodes), self.vcd.cut(scores, logits[:, 0]) if self.vcd else scores
-        for reply, row, choices in zip(live, scores, allowed, strict=True):
-            reply.extend([next(nodes) for _ in reply.branches], choices)
-            if len(reply.tokens) == 1:
-                reply.note_margin(row)
-        check(path, tree, live)
+    def _empty_reply(self, example: Example, shift: Intervention | None) -> Reply:
+        generator = None
+        if self.sample_seed is not None:
+            seed = seed_from(example.scene.digest, example.prompt, self.sample_seed)
+            generator = torch.Generator().manual_seed(seed)
+        check = shift.check_for(example) if shift is not None and hasattr(shift, "check_for") else None
+        return Reply(example.scene.path.vocabulary, example.task, generator, check)
 
-
-def _live(replies: Iterable[Reply]) -> list[Reply]:
-    return [reply for reply in replies if not reply.finished]
-
-
-def _pooled(groups: Sequence[tuple[TokenTree, list[Reply]]]) -> tuple[TokenTree, list[Reply]]:
-    tree, offsets = TokenTree.joined([tree for tree, _ in groups])
-    for (_, replies), offset in zip(groups, offsets, strict=True):
-        moved = cache(partial(Node.moved, slots=offset))  # replies that share a node must go on sharing it
-        for reply in replies:
-            reply.move(moved)
-    return tree, [reply for _, replies in groups for reply in replies]
+    def _started(self, request: Request, replies: _Shared, task: Task) -> Iterator[tuple[TokenTree, list[Tip]]]:
+        """Groups of replies to one photo, each with its first token chosen."""
+        scene, prompts, shifts = request
+        beside = [scene.beside(side.on(task)) for side in self._sides]
+        packed = list(dict.fromkeys(which for which, _ in replies))
+        suffixes = [scene.path.suffix(text) for text in prompts]
+        for tree, group in scene.clean.passes(suffixes, [shifts[which] for which in packed], beside=beside):
+            tips = [
+                Tip(replies[packed[at], index], [branch._replace(parent=root) for root in tree.roots], tree.roots[0])
+                for (at, index), branch in group.items()
+            ]
+            step(scene.path, tree, tips, self.rule)
+            yield tree, tips

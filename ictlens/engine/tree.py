@@ -1,10 +1,9 @@
 """Many continuations of one prefix, packed into a single row under a tree-shaped attention mask."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,42 +12,14 @@ from torch import Tensor
 from transformer_lens.hook_points import HookPoint
 from transformers import Cache
 
-from ictlens.core.errors import InputError
 from ictlens.core.heads import Site, hook_name
-from ictlens.core.interventions import FwdHooks, Intervention, Shift
-from ictlens.engine.kernels import fast_kernels
+from ictlens.core.interventions import FwdHooks, Intervention, Packable, phases_of
+from ictlens.core.shift import Shift
 from ictlens.engine.kv import growing_cache
-from ictlens.models.attention import packed_attention
-from ictlens.models.hookable import Hookable
-from ictlens.models.parts import Parts, inputs_of
-from ictlens.models.run import Run
-
-
-@dataclass(frozen=True)
-class Machine:
-    """A hooked model, as the shared-prefix path drives it."""
-
-    model: Hookable
-    parts: Parts
-    run: Run
-    grad: bool = False
-
-    @contextmanager
-    def running(self, hooks: FwdHooks | None = None) -> Iterator[None]:
-        with (
-            self.model.hooks(hooks) if hooks else nullcontext(),
-            self.run.driving(),
-            torch.set_grad_enabled(self.grad),
-            nullcontext() if self.grad else fast_kernels(self.parts.device, self.parts.dtype),
-        ):
-            yield
-
-    def logits(self, hidden: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_vocab"]:
-        with self.running():
-            logits = self.parts.full.get_output_embeddings()(hidden).float()
-        if not logits.sum().isfinite():
-            raise InputError(f"the logits overflowed in {self.parts.dtype}; use bfloat16, or steer less hard")
-        return logits
+from ictlens.engine.machine import Machine
+from ictlens.engine.packed import PackedAttention
+from ictlens.models.attention import attending_with
+from ictlens.models.parts import inputs_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,11 +36,17 @@ class Node:
 
 
 class Branch(NamedTuple):
-    """Tokens to put after a node. The shift applies to the last of them, or to all if it says so."""
+    """Tokens to put after a node: the rest of a prompt, or a generated token."""
 
     parent: Node
     tokens: Sequence[int]
     shift: Intervention | None = None
+    generated: bool = False
+
+    def steering(self, index: int) -> Intervention | None:
+        """The intervention, if it acts on the token at this index."""
+        phase = "reply" if self.generated else "last" if index == len(self.tokens) - 1 else "prompt"
+        return self.shift if phase in (phases_of(self.shift) or ()) else None
 
 
 class Growth(NamedTuple):
@@ -92,14 +69,15 @@ class TokenTree:
     def prefill(cls, machine: Machine, encoded: dict[str, Any], shift: Intervention | None = None) -> TokenTree:
         """From `encoded`, the arguments that the model hands its decoder, with `shift` at every position."""
         cache, decoder = growing_cache(), machine.parts.decoder
-        with machine.running(shift.hooks() if shift else None):
+        everywhere = torch.ones(encoded["inputs_embeds"].shape[:2], dtype=torch.bool, device=machine.parts.device)
+        hooks: FwdHooks = []
+        if shift:
+            hooks = shift.hooks() if isinstance(shift, Shift) else cast(Packable, shift).hooks_at(everywhere)
+        with machine.running(hooks):
             # Of the last layer, only the keys and values are ever used.
             last = decoder.layers[-1].self_attn.o_proj
             inputs_of(last, lambda: decoder(**{**encoded, "past_key_values": cache, "use_cache": True}))
-        length, positions = encoded["inputs_embeds"].shape[1], encoded.get("position_ids")
-        # Qwen gives an image fewer positions than tokens, on three axes.
-        root = Node(np.arange(length), length if positions is None else int(positions[-3:].max()) + 1)
-        return cls(machine, cache, [root])
+        return cls(machine, cache, [Node(np.arange(everywhere.shape[1]), next_position(encoded))])
 
     @classmethod
     def joined(cls, trees: Sequence[TokenTree]) -> tuple[TokenTree, list[int]]:
@@ -146,30 +124,33 @@ class TokenTree:
     def grow(self, branches: Sequence[Branch], *, keep: Sequence[str] = (), hooks: FwdHooks | None = None) -> Growth:
         """Run all branches in one pass. Tokens that several share, unsteered or steered alike, run once.
 
-        `keep` names the hook points to read, in the order in which they fire. `hooks` see the packed row.
+        `keep` names the hook points to read. `hooks` see the packed row.
         """
         start = self.size
         new: dict[tuple[Node, int, Intervention | None], Node] = {}
         ends = []
-        for node, tokens, shift in branches:
-            for index, token in enumerate(tokens, 1):
-                steered = shift is not None and (shift.positions == "all" or index == len(tokens))
-                key = (node, token, shift if steered else None)
+        for branch in branches:
+            node = branch.parent
+            for index, token in enumerate(branch.tokens):
+                key = (node, token, branch.steering(index))
                 if key not in new:
                     new[key] = Node(np.append(node.seen, start + len(new)), node.position + 1)
                 node = new[key]
             ends.append(node)
 
         machine, device = self.machine, self.machine.parts.device
-        last = torch.tensor([node.seen[-1] - start for node in ends])
-        kept = []
+        last = torch.tensor([node.seen[-1] - start for node in ends], device="cpu")
+        kept = {}
 
         def read(activation: Tensor, hook: HookPoint) -> None:
-            kept.append(activation.movedim(hook.pos_dim or 1, 1)[0, last].to(device))
+            kept[hook.name] = activation.movedim(hook.pos_dim or 1, 1)[0, last].to(device)
 
         steering = self._steering([shift for _, _, shift in new])
         reading: FwdHooks = [(name, read) for name in keep]
-        with machine.running(steering + (hooks or []) + reading), packed_attention(machine.parts.decoder.layers):
+        with (
+            machine.running(steering + (hooks or []) + reading),
+            attending_with(PackedAttention(), machine.parts.decoder.layers, machine.model.run),
+        ):
             hidden = machine.parts.decoder(
                 input_ids=torch.tensor([[token for _, token, _ in new]], device=device),
                 position_ids=torch.tensor([[parent.position for parent, _, _ in new]], device=device),
@@ -177,7 +158,7 @@ class TokenTree:
                 past_key_values=self._cache,
                 use_cache=True,
             ).last_hidden_state
-        return Growth(ends, hidden[0, last], kept)
+        return Growth(ends, hidden[0, last], [kept[name] for name in keep])
 
     def _masks(self, nodes: list[Node], n_keys: int) -> Tensor | dict[str, Tensor]:
         parts = self.machine.parts
@@ -203,11 +184,13 @@ class TokenTree:
             if isinstance(each, Shift):
                 constant.append(each)
             elif each:
-                hooks += each.hooks_at(torch.tensor([[other is each for other in per_token]], device=parts.device))
+                hooks += cast(Packable, each).hooks_at(
+                    torch.tensor([[other is each for other in per_token]], device=parts.device)
+                )
         for site in {shift.site for shift in constant}:
             shifts = tuple(shift for shift in constant if shift.site == site)
             if self._tables.get(site, [()])[0] != shifts:  # decoding asks for the same ones step after step
-                table = torch.stack([shift.vectors.flatten(1) for shift in shifts], dim=1)
+                table = torch.stack([shift.by_layer.to(parts.device) for shift in shifts], dim=1)
                 table = torch.nn.functional.pad(table, (0, 0, 1, 0))  # row 0 is for unsteered tokens
                 layers = table.flatten(1).any(1).nonzero()[:, 0].tolist()
                 self._tables[site] = shifts, {layer: table[layer].to(parts.device, parts.dtype) for layer in layers}
@@ -220,3 +203,10 @@ class TokenTree:
 
 def _add_rows(table: Float[Tensor, "shift width"], index: Int[Tensor, "token"], x: Tensor, hook: HookPoint) -> Tensor:
     return x + table[index].to(x).view_as(x)
+
+
+def next_position(arguments: Mapping[str, Any]) -> int:
+    """The rotary position that follows a pass with these arguments to the decoder, for one row with no padding."""
+    positions = arguments.get("position_ids")
+    # Qwen gives an image fewer positions than tokens, on three axes.
+    return arguments["inputs_embeds"].shape[1] if positions is None else int(positions[-3:].max()) + 1

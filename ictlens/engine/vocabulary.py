@@ -12,9 +12,11 @@ from ictlens.core.errors import InputError
 class Vocabulary:
     """A tokenizer, as decoding needs it."""
 
-    def __init__(self, tokenizer: Any, generation_config: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, generation_config: Any, *, thinks: bool = False) -> None:
+        """`thinks` says that the chat template opens a `<think>` block, so that replies begin inside one."""
+        self._tokenizer, self._opening = tokenizer, "<think>" * thinks
         self.yes, self.no = self._spellings("yes"), self._spellings("no")
+        self.answers = self.yes + self.no
         ends = generation_config.eos_token_id
         ends = tokenizer.eos_token_id if ends is None else ends
         self.ends = frozenset(ends if isinstance(ends, list) else [ends])
@@ -31,6 +33,10 @@ class Vocabulary:
     def text(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True)).strip()
 
+    def reply(self, tokens: Sequence[int]) -> str:
+        """The text of a whole reply."""
+        return self._opening + self.text(tokens)
+
     def margin(self, logits: Float[Tensor, "*batch d_vocab"]) -> Float[Tensor, "*batch"]:
-        """log P(yes) - log P(no), each summed over its spellings."""
-        return logits[..., self.yes].logsumexp(-1) - logits[..., self.no].logsumexp(-1)
+        """log P(yes) - log P(no), each summed over its spellings, in float32."""
+        return logits[..., self.yes].float().logsumexp(-1) - logits[..., self.no].float().logsumexp(-1)

@@ -7,15 +7,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ictlens.core.answers import Answer, Task
+from ictlens.core.errors import InputError
 from ictlens.core.photo_ids import ImageId
-from ictlens.core.processes import from_main, shared_out
+from ictlens.core.processes import from_main
+from ictlens.core.runner import run
 from ictlens.data.photos import located
 from ictlens.engine.decoder import Decoder, Request, decode
 from ictlens.engine.prefix import PrefixPath
+from ictlens.engine.rules import LogitRule
 from ictlens.engine.scene import Scene
-from ictlens.evaluation.folder import AnswerFile
-from ictlens.methods.registry import Method
+from ictlens.evaluation.answer_file import REMEDY, AnswerFile
+from ictlens.methods.method import Method
 from ictlens.tasks.base import Item
 
 _PHOTOS_PER_POOL = {"cpu": 16}
@@ -32,6 +37,14 @@ class Job:
     task: Task
     file: AnswerFile
 
+    @property
+    def opaque(self) -> bool:
+        """Whether its answers depend on code, or on an old record, that no digest vouches for."""
+        parts = (self.method, self.method.shift, self.decoder, getattr(self.decoder, "rule", None))
+        foreign = any(not type(part).__module__.startswith("ictlens.") for part in parts if part is not None)
+        undigested = self.method.shift is not None and not hasattr(self.method.shift, "digest")
+        return foreign or undigested or isinstance(parts[-1], LogitRule) or self.file.settings["format"] == 1
+
 
 type _Work = dict[tuple[Decoder, Task], dict[Job, list[Item]]]
 """What is asked about one photo. Jobs that decode alike stand together, to share passes."""
@@ -39,41 +52,88 @@ type _Found = list[tuple[int, list[tuple[int | str, str, Answer]]]]
 """A job's number, with (id, prompt, answer) rows."""
 
 
-def answer_all(
-    path: PrefixPath,
-    benchmarks: Mapping[str, list[Item]],
-    ids: Mapping[Path, ImageId],
-    jobs: Mapping[str, list[Job]],
-    *,
-    prompt: str,
-    seed: int,
-    progress: bool,
-) -> None:
-    """Fill in what each job's file lacks.
+class Answering:
+    """The questions of all jobs, by photo. As a `Store`, its units are pools of photos."""
 
-    A pool with any answer missing is computed whole. So a resumed run, with any number of processes, makes the
-    very passes that an unbroken one does.
-    """
-    every = [job for each in jobs.values() for job in each]
-    stored = from_main(lambda: [job.file.answers for job in every])
-    for job, answers in zip(every, stored, strict=True):
-        job.file.answers = answers
-    work: defaultdict[ImageId, _Work] = defaultdict(dict)
-    for item in (item for items in benchmarks.values() for item in items):
-        for job in jobs[item.benchmark]:
-            work[ids[item.image]].setdefault((job.decoder, job.task), {}).setdefault(job, []).append(item)
-    # A yes or no takes one pass. Longer replies take one per token, which many photos can share.
-    long = any(not job.task.yes_no and hasattr(job.decoder, "together") for job in every)
-    photos, size = list(work.values()), _PHOTOS_PER_POOL.get(path.machine.parts.device.type, 64) if long else 1
-    pools = [photos[start : start + size] for start in range(0, len(photos), size)]
-    waiting = [pool for pool in pools if _unfinished(pool)]
+    def __init__(
+        self,
+        path: PrefixPath,
+        benchmarks: Mapping[str, list[Item]],
+        ids: Mapping[Path, ImageId],
+        jobs: Sequence[Job],
+        *,
+        prompt: str,
+        seed: int,
+    ) -> None:
+        self._path, self._jobs, self._benchmarks, self._ids = path, jobs, benchmarks, ids
+        self._answer = partial(_answer, path, _numbered(jobs), prompt, seed)
+        stored = from_main(lambda: [job.file.answers for job in jobs])
+        for job, answers in zip(jobs, stored, strict=True):
+            job.file.answers = answers
+        photos = self._by_photo((job, item) for job in jobs for item in benchmarks[job.benchmark])
+        # A yes or no takes one pass. Longer replies take one per token, which many photos can share.
+        long = any(not job.task.yes_no and hasattr(job.decoder, "together") for job in jobs)
+        size = _PHOTOS_PER_POOL.get(path.model.parts.device.type, 64) if long else 1
+        self._pools = [photos[start : start + size] for start in range(0, len(photos), size)]
 
-    def one(pool: list[_Work]) -> _Found:
-        return path.within_memory(partial(_answer, path, pool, _numbered(every), prompt, seed))
+    def _by_photo(self, asked: Iterable[tuple[Job, Item]]) -> list[_Work]:
+        work: defaultdict[ImageId, _Work] = defaultdict(dict)
+        for job, item in asked:
+            work[self._ids[item.image]].setdefault((job.decoder, job.task), {}).setdefault(job, []).append(item)
+        return list(work.values())
 
-    for found in shared_out(one, waiting, "Answering", progress=progress, photos=len):
-        for number, rows in found:
-            every[number].file.add([row for row in rows if row[0] not in every[number].file.answers])
+    def recheck(self, jobs: Iterable[Job]) -> bool:
+        """Answer a few of these jobs' stored questions again, and refuse if they differ. False if they have none."""
+        asked = []
+        for job in jobs:
+            stored = [item for item in self._benchmarks[job.benchmark] if item.id in job.file.answers]
+            images = list(dict.fromkeys(item.image for item in stored))
+            some = {images[at] for at in (0, len(images) // 2, -1)} if images else set()
+            asked += [(job, item) for item in stored if item.image in some]
+        # Both engines give the same bits again, but other kernels or pools round otherwise.
+        tolerance = max(1e-3, 32 * torch.finfo(self._path.model.parts.dtype).eps)
+        for photo in self._by_photo(asked):
+            for number, rows in self._path.within_memory(partial(self._answer, [photo], set(photo))):
+                file = self._jobs[number].file
+                for key, _, answer in rows:
+                    if not _agree(file.answers[key], answer, tolerance):
+                        raise InputError(
+                            f"{file.path}: an earlier run gave question {key!r} {_shown(file.answers[key])}, but it "
+                            f"now gets {_shown(answer)}, so the method or the model has changed; rename the method, "
+                            f"or {REMEDY}"
+                        )
+        return bool(asked)
+
+    def finish(self, *, progress: bool) -> None:
+        """Fill in what each job's file lacks.
+
+        A pool with any answer missing is computed whole. So a resumed run, with any number of processes, makes the
+        very passes that an unbroken one does.
+        """
+
+        def one(pool: list[_Work]) -> _Found:
+            return self._path.within_memory(partial(self._answer, pool, _unfinished(pool)))
+
+        run(self._pools, one, self, "Answering", progress=progress, photos=len)
+
+    def has(self, number: int) -> bool:
+        return not _unfinished(self._pools[number])
+
+    def keep(self, number: int, result: _Found) -> None:
+        for which, rows in result:
+            file = self._jobs[which].file
+            file.add([row for row in rows if row[0] not in file.answers])
+
+
+def _agree(stored: Answer, now: Answer, tolerance: float) -> bool:
+    pairs = [(stored.margin, now.margin), (stored.log_prob, now.log_prob)]
+    numbers = [(before, after) for before, after in pairs if before is not None and after is not None]
+    return stored.text == now.text and all(abs(before - after) <= tolerance for before, after in numbers)
+
+
+def _shown(answer: Answer) -> str:
+    number = answer.log_prob if answer.margin is None else answer.margin
+    return repr(answer.text[:60]) + ("" if number is None else f" ({number:.3f})")
 
 
 def _unfinished(pool: Sequence[_Work]) -> set[tuple[Decoder, Task]]:
@@ -85,9 +145,15 @@ def _unfinished(pool: Sequence[_Work]) -> set[tuple[Decoder, Task]]:
     }
 
 
-def _answer(path: PrefixPath, pool: list[_Work], numbers: Mapping[Job, int], instruction: str, seed: int) -> _Found:
+def _answer(
+    path: PrefixPath,
+    numbers: Mapping[Job, int],
+    instruction: str,
+    seed: int,
+    pool: list[_Work],
+    unfinished: set[tuple[Decoder, Task]],
+) -> _Found:
     found: _Found = []
-    unfinished = _unfinished(pool)
     for scenes in _fitting_together(path, pool, seed):
         for kind in dict.fromkeys(kind for _, photo in scenes for kind in photo if kind in unfinished):
             asked = [(scene, photo[kind]) for scene, photo in scenes if kind in photo]

@@ -1,16 +1,19 @@
 """One prompt about one photo, answered with and without steering."""
 
 from dataclasses import dataclass
+from typing import cast
 
-from ictlens.core.answers import Task
+from ictlens.core.answers import Answer, Task
 from ictlens.core.errors import InputError
 from ictlens.core.images import ImageLike
 from ictlens.core.interventions import Intervention
-from ictlens.engine.scene import Scene
-from ictlens.engine.stepwise import Stepwise
-from ictlens.methods.ict.fit import ICT
+from ictlens.evaluation.controls import is_cross_fitted
+from ictlens.evaluation.preparing import steered_path
+from ictlens.methods.choosing import Fit, judge, learned, resolve
+from ictlens.methods.method import Method
 from ictlens.methods.plus.objects import NamedObject, Said, claims, probability, question_about
-from ictlens.methods.plus.readout import Plus
+from ictlens.methods.registry import named
+lazy from ictlens.engine.scene import Scene
 lazy from ictlens.models.hooked import HookedLVLM
 
 
@@ -32,40 +35,54 @@ def ask(
     prompt: str,
     *,
     image: ImageLike,
-    steering: ICT,
-    method: str | None = None,
+    steering: Fit | None = None,
+    method: str | Method | None = None,
+    transfer: bool = False,
     max_new_tokens: int = 128,
 ) -> Answers:
-    """The model's greedy reply, plain and steered, with a confidence for a yes or no and for each named object.
+    """The model's reply, plain and under a method, with a confidence for a yes or no.
 
-    `method` is `ict-plus` (the default, if the fit has it) or `ict`. The image is prepared as in the fit.
+    Args:
+        model: The model, with no hooks on it.
+        prompt: A question, or a request for a description.
+        image: The photo. It is prepared as in the fit.
+        steering: A fit. If it has `ict-plus`, each object that a reply names gets a confidence too.
+        method: Any name or `Method` that `evaluate` takes. By default `ict-plus` if the fit has it, and else `ict`.
+        transfer: Allow steering that was fitted on another model of the same shape, or on images prepared otherwise.
+        max_new_tokens: The longest reply.
     """
-    method = (method or ("ict-plus" if steering.plus else "ict")).strip().lower()
-    if method not in ("ict", "ict-plus") or max_new_tokens < 1:
-        raise InputError(
-            f"choose method 'ict' or 'ict-plus', and at least 1 new token; not {method!r}, {max_new_tokens}"
-        )
-    steering.model.require(model.id)
-    path = model.shared_prefix(steering.origin.preprocessing)
+    if max_new_tokens < 1 or not (method or steering):
+        raise InputError("give steering= or method= (--steering or --method), and at least 1 new token")
+    _, steering = resolve(None, steering, seed=0)
+    wanted = method or learned(cast(Fit, steering), transfer=transfer)[0]
+    own, steering = resolve([wanted], steering, seed=0)
+    path, (chosen,) = steered_path(model, own, steering, transfer=transfer)
+    if is_cross_fitted(chosen):
+        raise InputError("a yes-bias for one question needs a fit that tuned it; pass steering= (--steering)")
     path.suffix(prompt)  # refuses a prompt that is too long before the image is encoded
-    shift = steering.require_plus() if method == "ict-plus" else steering.shift()
-    plain, steered = replies(Scene(path, image, seed=0), prompt, [None, shift], steering.plus, Task(max_new_tokens))
-    return Answers(plain, steered, method)
+    scene, methods = Scene(path, image, seed=0), [named("plain"), chosen]
+    plain, steered = replies(scene, prompt, methods, judge(steering, transfer=transfer), Task(max_new_tokens))
+    return Answers(plain, steered, chosen.name)
 
 
-def replies(scene: Scene, prompt: str, shifts: list[Intervention | None], plus: Plus | None, task: Task) -> list[Said]:
-    """The reply under each shift. With `plus`, the objects in them get a confidence."""
-    answers = Stepwise()(scene, [prompt], shifts, task)
-    ordered = [answers[which, 0] for which in range(len(shifts))]
-    named = [list(claims(answer.text)) if plus and answer.margin is None else [] for answer in ordered]
-    words = list(dict.fromkeys(mention.word for mentions in named for mention in mentions))
-    odds = scene.clean.margins([scene.path.suffix(question_about(word)) for word in words], [plus])[0]
-    sure = dict(zip(words, map(probability, odds.tolist()), strict=True))
+def replies(scene: Scene, prompt: str, methods: list[Method], judging: Intervention | None, task: Task) -> list[Said]:
+    """Each method's reply. With `judging`, the objects in them get a confidence."""
+    answers: dict[Method, Answer] = {}
+    for decoder in dict.fromkeys(method.decoders[0] for method in methods):
+        alike = [method for method in methods if method.decoders[0] == decoder]
+        found = decoder(scene, [prompt], [method.shift for method in alike], task)
+        answers |= {method: method.finish(found[which, 0]) for which, method in enumerate(alike)}
+    ordered = [answers[method] for method in methods]
+    mentioned = [list(claims(answer.text)) if judging and answer.margin is None else [] for answer in ordered]
+    words = list(dict.fromkeys(mention.word for mentions in mentioned for mention in mentions))
+    suffixes = [scene.path.suffix(question_about(word)) for word in words]
+    odds = scene.clean.margins(suffixes, [judging])[0].tolist() if words else []
+    sure = {word: probability(each) for word, each in zip(words, odds, strict=True)}
     return [
         Said(
             answer.text,
             None if answer.margin is None else probability(answer.margin),
             tuple(NamedObject(each.word, each.start, each.end, sure[each.word]) for each in mentions),
         )
-        for answer, mentions in zip(ordered, named, strict=True)
+        for answer, mentions in zip(ordered, mentioned, strict=True)
     ]

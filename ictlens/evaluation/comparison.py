@@ -106,7 +106,7 @@ def compare(*fits: ICT | str | os.PathLike[str], names: Sequence[str] | None = N
     """
     if len(fits) < 2:
         raise InputError(f"a comparison needs at least two fits, not {len(fits)}")
-    loaded = [fit if isinstance(fit, ICT) else ICT.load(fit) for fit in fits]
+    loaded = list(map(ICT.given, fits))
     if names is None:
         names = [PurePath(fit.model.name).name for fit in loaded]
         names = [f"{name} ({index})" if names.count(name) > 1 else name for index, name in enumerate(names, 1)]

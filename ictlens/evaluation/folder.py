@@ -10,20 +10,22 @@ answers/BENCHMARK/METHOD.jsonl        a line of settings, then a line per answer
 Whether a file is ours is decided in folder_files.py. Here, our own files are compared with the present run.
 """
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain, count, takewhile
 from pathlib import Path
 from typing import Any
 
-from ictlens.core.answers import Answer
 from ictlens.core.errors import InputError
-from ictlens.core.files import json_bytes, json_lines
+from ictlens.core.files import digest, json_bytes, json_lines
 from ictlens.core.lock import exclusive
-from ictlens.core.ownership import Inputs, Kind
+from ictlens.core.ownership import Kind, first_row
 from ictlens.core.processes import is_main
-from ictlens.core.records import Record, read_json
-from ictlens.core.writing import writing
+from ictlens.core.provenance import Provenance
+from ictlens.core.records import read_json
+from ictlens.engine.prefix import PrefixPath
+from ictlens.evaluation.answer_file import REMEDY, AnswerFile, require_same
 from ictlens.evaluation.folder_files import (
     ANSWERS,
     MARK,
@@ -38,59 +40,14 @@ from ictlens.evaluation.folder_files import (
     inputs_of,
     settings_kind,
 )
-from ictlens.tasks.answer_files import to_answer
+from ictlens.evaluation.results import Results
+from ictlens.evaluation.rows import Row
+from ictlens.models.identity import format_1_checksum
 from ictlens.tasks.base import Item
 
-FORMAT = 1
+FORMAT = 2
 
-_REMEDY = "write to another folder, or delete this one"
-_ROW_OPENING = b'{"question_id": '
-
-
-class AnswerFile:
-    """One method's answers to one benchmark. Without a path they stay in memory."""
-
-    def __init__(self, path: Path | None, settings: Mapping[str, Any], inputs: Inputs = ()) -> None:
-        self._path, self._settings = path, settings
-        self._cut_at: int | None = None
-        self.answers: dict[int | str, Answer] = {}
-        if path is None:
-            return
-        ANSWERS.check(path, inputs)
-        if not path.exists():
-            return
-        data = path.read_bytes()
-        whole, newline, last = data.rpartition(b"\n")
-        if newline and last and _ROW_OPENING.startswith(last.rstrip(b"\0")[: len(_ROW_OPENING)]):
-            data, self._cut_at = whole, len(whole) + 1  # a killed run's last line, which the next answer replaces
-        head, *rows = (_record(path, row, line) for row, line in enumerate(data.splitlines(), 1) if line.strip())
-        _require_same(path, head.get("settings"), settings)
-        self.answers = {row.get("question_id"): to_answer(row) for row in rows}
-
-    def add(self, answers: Sequence[tuple[int | str, str, Answer]]) -> None:
-        """Append (id, prompt, answer) rows."""
-        self.answers |= {key: answer for key, _, answer in answers}
-        if self._path is None or not answers:
-            return
-        if not self._path.exists():
-            ANSWERS.write(self._path, json_lines([{"settings": self._settings}]))
-        rows = [
-            {"question_id": key, "prompt": prompt, "answer": answer.text, "margin": answer.margin}
-            for key, prompt, answer in answers
-        ]
-        with writing(self._path), self._path.open("ab") as file:
-            if self._cut_at is not None:
-                file.truncate(self._cut_at)
-                self._cut_at = None
-            file.write(json_lines(rows))
-
-
-def _record(path: Path, row: int, line: bytes) -> Record:
-    try:
-        value = json.loads(line)
-    except ValueError as error:
-        raise InputError(f"{path}, row {row}: not an answer that ictlens wrote; remove that line") from error
-    return Record.of(value, f"{path}, row {row}")
+_FORMAT_1_SIGNATURE = ("weights", "processor", "preprocessing")
 
 
 class Folder:
@@ -105,27 +62,43 @@ class Folder:
         """`benchmarks` are those that will be scored into it. A "reproduction" keeps only its settings here."""
         self.path, self._holds = path if is_main() else None, holds
         self._inputs = inputs_of(benchmarks) if self.path else set()
-        self._settings: dict[str, Any] = {}
+        self.settings: dict[str, Any] = {}
+        self.vouched = True
+        """False while the folder is of format 1, whose hash may have missed what this model differs in."""
         self._unwritten: dict[Path, tuple[Kind, bytes]] = {}
         if self.path and benchmarks:
             check_results_folder(self.path, benchmarks)
 
     @contextmanager
-    def held(self, settings: Mapping[str, Any]) -> Iterator[None]:
-        """Keep other runs out. A setting of None, such as no steering, goes with any value."""
-        self._settings = {"format": FORMAT, **settings}
+    def held(self, path: PrefixPath, prompt: str | None, settings: Mapping[str, Any]) -> Iterator[None]:
+        """Keep other runs out, and refuse an earlier one's folder unless it had this model and these settings.
+
+        A setting of None, such as no steering, goes with any value.
+        """
+        now = replace(path.provenance if self.path else path.host.provenance, prompt=prompt)
+        kept = {key: value for key, value in {"prompt": prompt, **settings}.items() if value is not None}
+        own = {"format": FORMAT, "model": path.host.name, "provenance": now.to_json()}
+        self.settings = {**kept, **own}
+        self._shared = {"format": FORMAT, "model": path.host.name, "weights": now.exact.get("weights hash")}
+        self._shared |= {"prompt": prompt, "seed": settings.get("seed")}
         if self.path is None:
             yield
             return
         file, kind = self.path / "settings.json", settings_kind(self._holds)
         with exclusive(self.path):
             kind.check(file, self._inputs)
-            kept = {key: value for key, value in self._settings.items() if value is not None}
-            if file.exists():
-                earlier = read_json(file)
-                _require_same(file, {key: earlier.get(key, kept[key]) for key in kept}, kept)
-                kept = earlier | kept
-            self._unwritten = {file: (kind, json.dumps({MARK: self._holds, **kept}, indent=1).encode())}
+            earlier = read_json(file) if file.exists() else {}
+            if earlier.get("format", 0) > FORMAT:
+                raise InputError(f"{self.path}: was written by a newer ictlens; upgrade it")
+            if "provenance" in earlier:
+                before = Provenance.from_json(earlier["provenance"])
+                before.require(now, f"{self.path}: an earlier run", exact=True, remedy=REMEDY)
+            elif earlier:
+                require_same(file, earlier, _format_1_signature(path))
+                self.vouched = _is_ordinary(now)
+            require_same(file, earlier, kept)
+            kept = {key: value for key, value in earlier.items() if key not in _FORMAT_1_SIGNATURE} | kept
+            self._unwritten = {file: (kind, json_bytes({MARK: self._holds, **kept, **own}))}
             yield
 
     def _under(self, benchmark: str, name: str) -> Path | None:
@@ -136,15 +109,36 @@ class Folder:
         if file := self._under(benchmark, QUESTIONS_NAME):
             self._unwritten[file] = QUESTIONS, (data := json_lines(rows))
             if file.exists() and file.read_bytes() != data:
-                raise InputError(f"{file}: an earlier run asked other questions, or about other photos; {_REMEDY}")
+                raise InputError(f"{file}: an earlier run asked other questions, or about other photos; {REMEDY}")
 
     def answer_file(self, benchmark: str, name: str, settings: Mapping[str, Any]) -> AnswerFile:
         """The answers that method `name` has given so far. They must come from the same `settings`."""
-        shared = {key: value for key, value in self._settings.items() if key != "steering"}
-        return AnswerFile(self._under(benchmark, f"{name}.jsonl"), {**shared, **settings}, self._inputs)
+        return AnswerFile(self._under(benchmark, f"{name}.jsonl"), {**settings, **self._shared}, self._inputs)
+
+    def stored(self, benchmark: str, method: str) -> list[AnswerFile]:
+        """A method's answer files as they are: one, one for each sampling seed, or none."""
+        paths = (self._under(benchmark, f"{method}{mark}.jsonl") for mark in chain([""], map("#{}".format, count())))
+        alone = next(paths)
+        found = [alone] if alone and ANSWERS.owns(alone) else takewhile(lambda path: path and ANSWERS.owns(path), paths)
+        return list(map(AnswerFile, found))
+
+    def shifts(self) -> dict[str, str | None]:
+        """The digest of the shift behind each method that has answers here."""
+        files = filter(ANSWERS.owns, self.path.glob("answers/*/*.jsonl")) if self.path else ()
+        return {head["method"]: head.get("steering") for head in (first_row(file)["settings"] for file in files)}
+
+    def rows(self) -> list[Row]:
+        """The rows that results.json holds."""
+        file = self.path and self._checked(RESULTS, "results.json")
+        return list(Results.load(file).rows) if file and file.exists() else []
 
     def begin(self) -> None:
         """Write what was declared. Until now a refusal has left the folder as it was."""
+        if not self.vouched:
+            raise InputError(
+                f"{self.path}: an earlier run, by ictlens 0.2 or before, recorded too little to tell whether it had "
+                f"this quantised, adapted or hooked model; ask one of its benchmarks again, or {REMEDY}"
+            )
         for file, (kind, data) in self._unwritten.items():
             kind.write(file, data)
 
@@ -164,14 +158,19 @@ class Folder:
     def write_results(self, rows: Sequence[Mapping[str, Any]]) -> None:
         """Add rows to results.json. Earlier rows for other benchmarks or methods stay."""
         if self.path:
-            file = self._checked(RESULTS, "results.json")
-            earlier = read_json(file) if file.exists() else []
-            merged = {(row["benchmark"], row["method"]): row for row in [*earlier, *rows]}
-            RESULTS.write(file, json_bytes(list(merged.values())))
+            merged = {(row["benchmark"], row["method"]): row for row in [*self.rows(), *rows]}
+            RESULTS.write(self.path / "results.json", json_bytes(list(merged.values())))
 
 
-def _require_same(path: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    for key, value in json.loads(json.dumps(now)).items():
-        # The weights identify the model, so it may be renamed or moved between runs.
-        if key != "model" and earlier.get(key) != value:
-            raise InputError(f"{path}: an earlier run had {key} {earlier.get(key)!r}, not {value!r}; {_REMEDY}")
+def _format_1_signature(path: PrefixPath) -> dict[str, Any]:
+    """All that format 1 recorded of a model."""
+    processor = digest(path.prompter.chat("", 1), path.prompter.processor.image_processor.to_json_string())[:16]
+    values = (format_1_checksum(path.model.parts.full), processor, path.prompter.preprocessing)
+    return dict(zip(_FORMAT_1_SIGNATURE, values, strict=True))
+
+
+def _is_ordinary(now: Provenance) -> bool:
+    """Whether a model is no more than its floating-point weights, which is all that format 1 hashed."""
+    assert now.model
+    quantised = any(sketch.precision == "quantised" for sketch in now.model.weights.values())
+    return not (quantised or now.model.adapters or now.exact["torch hooks"])

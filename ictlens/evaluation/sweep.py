@@ -1,58 +1,54 @@
-"""Scoring many settings of alpha, beta and K in about one pass."""
+"""Scoring many settings of a method. Those of a shift take about one pass."""
 
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ictlens.core.errors import InputError
 from ictlens.evaluation.evaluate import evaluate
 from ictlens.evaluation.results import Results
-from ictlens.methods.ict.fit import ICT
-from ictlens.methods.registry import Method
+from ictlens.methods.choosing import Fit, swept
 from ictlens.models.hooked import HookedLVLM
 from ictlens.tasks.base import by_benchmark
-
-_STRENGTHS = (-1 / 2, -1 / 4, 0, 1 / 8, 1 / 4, 1 / 2, 1)
 
 
 def sweep(
     model: HookedLVLM,
     questions: Iterable[Any],
-    steering: ICT,
+    method: Any = None,
     *,
+    steering: Fit | None = None,
+    grid: Mapping[str, Iterable[Any]] = frozendict(),
     alphas: Iterable[Any] | None = None,
     betas: Iterable[Any] | None = None,
     top_ks: Iterable[Any] | None = None,
-    transfer: bool = False,
     **options: Any,
 ) -> Results:
-    """A row for every alpha x beta x K, beside plain decoding and the yes-bias, from each answer's first token.
+    """A row for every setting of a method, beside plain decoding and the yes-bias, from each answer's first token.
 
-    Without `betas`, beta equals alpha. The default alphas run from negative to as long as the heads' own
-    output, and the default Ks are the ones that `fit` tries. `options` go to `evaluate`. A setting picked
-    from these rows is flattered by them, so report the one that `fit` tuned.
+    A setting that is picked from these rows is flattered by them, so report it on other photos.
+
+    Args:
+        model: The model, with no hooks on it.
+        questions: Yes/no questions.
+        method: An `ICT`; a method's name; a function from settings to a `Method` or to hooks; or a `Shift`, or a
+            `Method` of one, whose setting is `alpha`.
+        steering: The fit that a named method uses. By itself, it stands for `ict`.
+        grid: The values to try for each setting. Those that it leaves out come from the method's own grid. ICT's
+            has alphas from negative to as long as the heads' own output, and the Ks that `fit` tries.
+        alphas: The same as `grid={"alpha": ...}`.
+        betas: The same for `beta`. In ICT it otherwise equals alpha.
+        top_ks: The same for `top_k`.
+        options: They go to `evaluate`.
     """
     benchmarks = by_benchmark(questions)
     if not all(items[0].task.yes_no for items in benchmarks.values()):
         raise InputError("a sweep takes yes/no questions only")
-    top_ks, alphas, betas = ([] if given is None else list(given) for given in (top_ks, alphas, betas))
-    top_ks = top_ks or steering.image.head_counts
-    alphas = alphas or [steering.alpha_for(strength, top_ks[len(top_ks) // 2]) for strength in _STRENGTHS]
-    variants = {
-        f"alpha={alpha:g},beta={beta:g},top_k={top_k}": steering.at(alpha, beta, top_k)
-        for top_k in top_ks
-        for alpha in alphas
-        for beta in betas or [alpha]
-    }
-    methods = [
-        Method(name, ict.shift(transfer=transfer), details=asdict(ict.setting)) for name, ict in variants.items()
-    ]
-    return evaluate(
-        model,
-        benchmarks.values(),
-        methods=["plain", "yes-bias", *methods],
-        steering=steering,
-        transfer=transfer,
-        max_new_tokens=1,
-        **options,
-    )
+    given = {"alpha": alphas, "beta": betas, "top_k": top_ks, **grid}
+    lists = {name: [_number(each) for each in values] for name, values in given.items() if values is not None}
+    methods, steering = swept(method, steering, {k: v for k, v in lists.items() if v}, seed=options.get("seed", 0))
+    options = {"controls": False, "max_new_tokens": 1, **options}
+    return evaluate(model, benchmarks.values(), methods=["plain", "yes-bias", *methods], steering=steering, **options)
+
+
+def _number(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value

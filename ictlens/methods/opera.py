@@ -10,11 +10,14 @@ from torch import Tensor
 
 from ictlens.core.answers import Answer, Task
 from ictlens.core.errors import InputError
-from ictlens.core.interventions import Intervention, Shift, while_replying
+from ictlens.core.interventions import Intervention
+from ictlens.core.shift import Shift
 from ictlens.engine.beams import Beams
 from ictlens.engine.decoder import Replies
 from ictlens.engine.scene import Scene
 from ictlens.engine.tree import Branch, Node, TokenTree
+from ictlens.methods.method import Method
+from ictlens.methods.registry import register
 
 _OPENING = 10  # so many tokens are rewarded for attending to the image, and are never rolled back to
 _NOT_A_CANDIDATE = -999.0
@@ -35,6 +38,10 @@ class OPERA:
         if self.beams < 2 or self.candidates < 1:
             raise InputError(f"OPERA needs at least 2 beams and 1 candidate, not {self}")
 
+    def accepts(self, shift: Intervention | None) -> bool:
+        """Beams share a prefix and are rolled back, so only a constant shift can steer them."""
+        return shift is None or (isinstance(shift, Shift) and shift.phases is not None)
+
     def __call__(
         self, scene: Scene, prompts: Sequence[str], shifts: Sequence[Intervention | None], task: Task
     ) -> Replies:
@@ -44,10 +51,16 @@ class OPERA:
             prompted, size = tree.grow(list(group.values())), tree.size
             for (key, branch), node, hidden in zip(group.items(), prompted.nodes, prompted.hidden, strict=True):
                 tree.rewind(size)
-                search = _Search(self, tree, while_replying(branch.shift), span, len(node.seen))
+                search = _Search(self, tree, branch.shift, span, len(node.seen))
                 tokens = search.run(node, hidden, path.vocabulary.ends, task.max_new_tokens)
-                answers[key] = Answer(path.vocabulary.text(tokens))
+                answers[key] = Answer(path.vocabulary.reply(tokens))
         return answers
+
+
+@register("opera")
+def opera() -> Method:
+    """OPERA with its authors' settings."""
+    return Method("opera", decoders=(OPERA(),))
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +87,7 @@ class _Snapshot:
 class _Search:
     """One reply. A step is one pass over all beams' candidates, of which the chosen ones stay in the cache."""
 
-    def __init__(self, options: OPERA, tree: TokenTree, shift: Shift | None, span: slice, n_prompt: int) -> None:
+    def __init__(self, options: OPERA, tree: TokenTree, shift: Intervention | None, span: slice, n_prompt: int) -> None:
         self._options, self._tree, self._shift, self._span, self._n_prompt = (
             options,
             tree,
@@ -89,7 +102,9 @@ class _Search:
 
     def run(self, node: Node, hidden: Float[Tensor, "d_model"], ends: frozenset[int], limit: int) -> Sequence[int]:
         tree, options = self._tree, self._options
-        tips = _Tips([node], hidden[None], torch.ones(1, 0), torch.zeros(1)).take([0] * options.beams)
+        tips = _Tips([node], hidden[None], torch.ones(1, 0, device="cpu"), torch.zeros(1, device="cpu")).take(
+            [0] * options.beams
+        )
         history = [_Snapshot(Beams.start(options.beams), tips, tree.size)]
         while True:
             now = history[-1]
@@ -119,7 +134,7 @@ class _Search:
 
     def _extend(self, tips: _Tips, pairs: list[tuple[int, int]]) -> _Tips:
         """Run (beam, token) pairs, and read the last layer's attention from those tokens alone."""
-        branches = [Branch(tips.nodes[beam], [token], self._shift) for beam, token in pairs]
+        branches = [Branch(tips.nodes[beam], [token], self._shift, generated=True) for beam, token in pairs]
         growth = self._tree.grow(branches, keep=[self._pattern])
         slots = torch.stack([torch.from_numpy(node.seen) for node in growth.nodes])
         rows = growth.kept[0].amax(1).float().cpu().gather(1, slots)

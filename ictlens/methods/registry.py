@@ -1,122 +1,126 @@
-"""The methods that can be evaluated, by name."""
+"""Methods by name: ictlens's own, those of installed packages, and those in a user's file."""
 
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+import inspect
+import runpy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, reduce
+from importlib import import_module
+from importlib.metadata import entry_points
+from operator import add
+from pathlib import Path
 from typing import Any
 
-from ictlens.core.answers import Answer
-from ictlens.core.errors import InputError
-from ictlens.core.interventions import Intervention
-from ictlens.engine.decoder import Decoder
-from ictlens.engine.stepwise import Stepwise
-from ictlens.methods.ict.fit import ICT
-from ictlens.methods.opera import OPERA
-from ictlens.methods.vcd import VCD
+from ictlens.core.errors import InputError, first_line
+from ictlens.methods.method import Method
 
-WITH_STEERING = ("plain", "ict", "ict-image", "ict-object", "yes-bias", "random-shift")
-PLUS = "ict-plus"
+ENTRY_POINTS = "ictlens.methods"
 
-_ABLATIONS: dict[str, dict[str, Any]] = {
-    "ict": {},
-    "ict-image": {"beta": 0.0},
-    "ict-object": {"alpha": 0.0},
-}
-_SHIFTS = (*_ABLATIONS, "random-shift", PLUS)
-_DECODINGS = ("sampled", "vcd", "opera")
-_SAMPLES = 3
+_BUILT_IN = ("baselines", "ict.variants", "plus.method", "vcd", "opera", "pai", "vista")
+_CONTEXT = ("steering", "seed")
+
+type Grid = Mapping[str, Sequence[Any]]
+"""The values to try for each setting."""
 
 
-@dataclass(frozen=True, eq=False)
-class Method:
-    """A way to answer: a shift, a way to decode, or both.
-
-    >>> Method("gentle-vcd", decoders=(Stepwise(vcd=VCD(alpha=0.5)),)).name
-    'gentle-vcd'
-    """
+@dataclass(frozen=True)
+class Entry:
+    """A function that makes a method from its settings, and the values of them that a sweep tries."""
 
     name: str
-    shift: Intervention | None = None
-    decoders: tuple[Decoder, ...] = (Stepwise(),)
-    """With several (sampling seeds), the result is their mean, with its spread."""
-    yes_bias: float | None = None
-    """Answer yes if the yes/no margin plus this is positive, and no otherwise."""
-    details: Mapping[str, Any] = field(default_factory=dict)
-    """Extra columns for its rows of results."""
+    build: Callable[..., Any]
+    grid: Grid | Callable[[Any, Grid], Grid] = frozendict()
+    """A function gets the fit, and the part of the grid that the user chose."""
 
-    def __post_init__(self) -> None:
-        if not re.fullmatch(r"[^\W_][\w .,=+-]*", self.name):
-            raise InputError(f"a method's name also names files, so {self.name!r} will not do")
+    @property
+    def has_settings(self) -> bool:
+        return any(name not in _CONTEXT for name in inspect.signature(self.build).parameters)
 
-    def finish(self, answer: Answer) -> Answer:
-        """The method's answer, given its decoder's."""
-        if self.yes_bias is None or answer.margin is None:
-            return answer
-        margin = answer.margin + self.yes_bias
-        return Answer("Yes" if margin > 0 else "No", margin)
-
-
-def resolve(
-    wanted: Sequence[str | ICT | Method] | None, steering: ICT | None, *, transfer: bool, seed: int
-) -> tuple[list[Method], ICT | None]:
-    """The methods to run, with the controls added if ICT is among them, and the steering that they use."""
-    if isinstance(wanted, str | ICT | Method):
-        wanted = [wanted]
-    given = dict.fromkeys(each for each in [steering, *(wanted or [])] if isinstance(each, ICT))
-    if len(given) > 1:
-        raise InputError("give one ICT per evaluation; for other settings add Method(name, ict.shift(...))")
-    steering = next(iter(given), None)
-    items = [
-        "ict" if isinstance(each, ICT) else each.strip().lower() if isinstance(each, str) else each
-        for each in wanted or (WITH_STEERING if steering else ["plain"])
-    ]
-    parts = {part for item in items if isinstance(item, str) for part in item.split("+")}
-    if parts & {*_ABLATIONS, PLUS}:
-        items = ["plain", *items, "yes-bias", *["random-shift"] * bool(parts & set(_ABLATIONS))]
-    methods = []
-    for item in dict.fromkeys(items):
-        if not isinstance(item, str | Method):
-            raise InputError(f"a method is a name, an ICT or a Method(name, shift), not a {type(item).__name__}")
-        methods.append(item if isinstance(item, Method) else named(item, steering, transfer=transfer, seed=seed))
-    if len({method.name.lower() for method in methods}) < len(methods):
-        raise InputError("two methods have the same name")
-    return methods, steering
+    def __call__(self, settings: Mapping[str, Any] = frozendict(), **context: Any) -> Method:
+        """The method. Of the `context` (`steering` and `seed`), the function gets what it has parameters for."""
+        parameters = inspect.signature(self.build).parameters
+        if unknown := [name for name in settings if name not in parameters or name in _CONTEXT]:
+            known = ", ".join(name for name in parameters if name not in _CONTEXT) or "none"
+            raise InputError(f"method {self.name!r} has no setting {unknown[0]!r}; its settings are: {known}")
+        given = {name: value for name, value in context.items() if name in parameters and value is not None}
+        for name, each in parameters.items():
+            if each.default is each.empty and name not in {*given, *settings} and each.kind is not each.VAR_KEYWORD:
+                lacking = "fitted steering; pass steering= (--steering)" if name == "steering" else f"a default {name}"
+                raise InputError(f"method {self.name!r} needs {lacking}")
+        made = self.build(**given, **settings)
+        return made if isinstance(made, Method) else Method(self.name, made)
 
 
-def check_name(name: str, *, has_steering: bool) -> None:
-    """Refuse a name that is no method, or one that needs steering when there is none."""
-    parts = name.strip().lower().split("+")
-    shifts, decodings = (
-        [part for part in parts if part in _SHIFTS],
-        {part for part in parts if part in _DECODINGS},
-    )
-    composed = len(shifts) + len(decodings) == len(parts) and len(shifts) <= 1
-    if parts not in (["plain"], ["yes-bias"]) and not composed:
+_ENTRIES: dict[str, Entry] = {}
+
+
+def register[F: Callable[..., Any]](
+    name: str, *, grid: Grid | Callable[[Any, Grid], Grid] = frozendict()
+) -> Callable[[F], F]:
+    """A decorator that gives a name to a function from settings to a `Method`.
+
+    Its keyword parameters are the method's settings, and `grid` holds the values that `sweep` tries. A parameter
+    called `steering` gets the fit, and one called `seed` the run's seed.
+    """
+
+    def decorate(build: F) -> F:
+        if not _is_ours(build) and name.lower() in _built_in():
+            raise InputError(f"{name!r} is the name of one of ictlens's own methods; choose another")
+        _ENTRIES[name.lower()] = vars(build)["entry"] = Entry(name, build, grid)
+        return build
+
+    return decorate
+
+
+def _is_ours(build: Callable[..., Any]) -> bool:
+    return build.__module__.startswith("ictlens.")
+
+
+@cache
+def _built_in() -> frozenset[str]:
+    for module in _BUILT_IN:
+        import_module(f"ictlens.methods.{module}")
+    return frozenset(name for name, entry in _ENTRIES.items() if _is_ours(entry.build))
+
+
+def as_entry(name: str, found: Any) -> Entry:
+    """A `Method`, a shift, a hook list or a function from settings to one of these, as an entry."""
+    return (getattr(found, "entry", None) or Entry(name, found)) if callable(found) else Entry(name, lambda: found)
+
+
+def find(name: str) -> Entry:
+    """The entry that one name stands for: a registered name, a package's entry point, or `file.py:name`."""
+    file, _, attribute = name.strip().rpartition(":")
+    if file.lower().endswith(".py"):
+        return as_entry(attribute, _from_file(Path(file), attribute))
+    key = name.strip().lower()
+    if key in _built_in() or key in _ENTRIES:
+        return _ENTRIES[key]
+    installed = {each.name.lower(): each for each in entry_points(group=ENTRY_POINTS)}
+    if key not in installed:
         raise InputError(
-            f"unknown method {name!r}; choose from {', '.join((*WITH_STEERING, PLUS, *_DECODINGS))}, "
-            f"or join a shift and a decoding, as in ict+vcd"
+            f"unknown method {name!r}; choose from {', '.join(sorted({*_ENTRIES, *installed}))}, "
+            f"join some as in ict+vcd, or give my_file.py:name"
         )
-    if "opera" in decodings and (len(decodings) > 1 or PLUS in parts):
-        raise InputError(f"{name!r}: OPERA is a beam search, and combines with a constant shift only")
-    if not has_steering and (shifts or parts == ["yes-bias"]):
-        raise InputError(f"method {name!r} needs fitted steering; pass steering= (--steering)")
+    return as_entry(key, installed[key].load())
 
 
-def named(name: str, steering: ICT | None, *, transfer: bool, seed: int) -> Method:
-    """The method that a name stands for."""
-    check_name(name, has_steering=steering is not None)
-    parts = name.split("+")
-    vcd = VCD() if "vcd" in parts else None
-    seeds = range(seed, seed + _SAMPLES) if "sampled" in parts else [None]
-    method = Method(name, decoders=(OPERA(),) if "opera" in parts else tuple(Stepwise(each, vcd) for each in seeds))
-    kind = next((part for part in parts if part in _SHIFTS), None)
-    if steering and name == "yes-bias":
-        return replace(method, yes_bias=steering.tuning.yes_bias, details={"yes_bias": steering.tuning.yes_bias})
-    if steering and kind == PLUS:
-        return replace(method, shift=steering.require_plus())
-    if steering and kind:
-        ict = replace(steering, setting=replace(steering.setting, **_ABLATIONS.get(kind, {})))
-        shift = ict.shift(transfer=transfer)
-        shift = shift.randomised(seed=seed) if kind == "random-shift" else shift
-        return replace(method, shift=shift, details=asdict(ict.setting))
-    return method
+def named(name: str, **context: Any) -> Method:
+    """The method that a name, or several joined by `+`, stand for."""
+    file, _, attribute = name.strip().rpartition(":")
+    parts = [name] if Path(file).is_file() and "+" not in attribute else name.split("+")
+    return reduce(add, (find(part)(**context) for part in parts))
+
+
+def _from_file(file: Path, attribute: str) -> Any:
+    if not file.is_file():
+        raise InputError(f"{file}: no such file")
+    try:
+        names = runpy.run_path(str(file), run_name=file.stem)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{file}: cannot be run ({type(error).__name__}: {first_line(error)})") from error
+    if attribute not in names:
+        raise InputError(f"{file}: defines no {attribute!r}")
+    return names[attribute]

@@ -3,11 +3,13 @@
 import math
 from dataclasses import dataclass
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ictlens.core.errors import InputError
+from ictlens.engine.rules import SidePass
+from ictlens.methods.method import Method
+from ictlens.methods.registry import register
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,21 @@ class VCD:
         if not (math.isfinite(self.alpha) and 0 < self.beta <= 1):
             raise InputError(f"VCD needs a finite alpha and a beta above 0 and at most 1, not {self}")
 
-    def contrast(
+    @property
+    def sides(self) -> tuple[SidePass]:
+        return (SidePass.noised(self.noise_step),)
+
+    @property
+    def cutoff(self) -> float:
+        return self.beta
+
+    def combine(
         self, clean: Float[Tensor, "row d_vocab"], noised: Float[Tensor, "row d_vocab"]
     ) -> Float[Tensor, "row d_vocab"]:
         return (1 + self.alpha) * clean - self.alpha * noised
 
-    def cut(
-        self, scores: Float[Tensor, "row d_vocab"], clean: Float[Tensor, "row d_vocab"]
-    ) -> Float[Tensor, "row d_vocab"]:
-        return scores.masked_fill(clean < clean.amax(-1, keepdim=True) + math.log(self.beta), -torch.inf)
+
+@register("vcd", grid={"alpha": (0.5, 1, 2)})
+def vcd(alpha: float = VCD.alpha, beta: float = VCD.beta) -> Method:
+    """Greedy VCD."""
+    return Method("vcd", rule=VCD(alpha, beta))

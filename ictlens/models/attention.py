@@ -1,49 +1,49 @@
-"""Taps inside attention. Only a layer whose scores or pattern are hooked leaves the fused kernel."""
+"""Taps inside attention. Reading scores or a pattern leaves the model's output exactly as it was."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 
-from ictlens.engine.packed import PackedAttention
+from ictlens.core.devices import without_autocast
 from ictlens.models.points import Edit, Tap
+from ictlens.models.private import ReroutedConfig, attention_implementation
+from ictlens.models.run import Run
 from ictlens.models.taps import Find
 
 _IMPLEMENTATION = "ictlens"
+_KERNEL: ContextVar[Callable[..., Tensor] | None] = ContextVar("kernel", default=None)
 
 
-class _Rerouted:
-    """One layer's view of the shared config, naming our attention function in place of the model's."""
-
-    _attn_implementation = _IMPLEMENTATION
+class _Rerouted(ReroutedConfig):
+    """The config of a layer that attends through `_attend`, with the edits to make there."""
 
     def __init__(self, config: Any) -> None:
-        self.original = config
-        self.edits: dict[Edit, str] = {}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "original"), name)
+        super().__init__(config, _IMPLEMENTATION)
+        self.edits: dict[Edit, tuple[str, Run]] = {}
 
     def apply(self, step: str, x: Tensor) -> Tensor:
-        for edit, at in self.edits.items():
+        for edit, (at, _) in list(self.edits.items()):
             x = edit(x) if at == step else x
         return x
 
 
-def in_attention(find: Find, step: str) -> Tap:
-    """`step` is `rot_q`, `attn_scores` or `pattern`; or `packed`, whose "edit" does the attending."""
+def in_attention(find: Find, run: Run, step: str) -> Tap:
+    """`step` is `rot_q`, `attn_scores` or `pattern`."""
 
     def tap(edit: Edit) -> Callable[[], None]:
         attention = find()
         if not isinstance(attention.config, _Rerouted):
             attention.config = _Rerouted(attention.config)
-        attention.config.edits[edit] = step
+        attention.config.edits[edit] = step, run
 
         def undo() -> None:
             del attention.config.edits[edit]
@@ -56,12 +56,11 @@ def in_attention(find: Find, step: str) -> Tap:
 
 
 @contextmanager
-def packed_attention(layers: Iterable[Any]) -> Iterator[None]:
-    """For one pass of a row that holds many sequences, attend in the way that `PackedAttention` does."""
-    attend: Any = PackedAttention()
-    with ExitStack() as stack:
+def attending_with(kernel: Callable[..., Tensor], layers: Iterable[Any], run: Run) -> Iterator[None]:
+    """Inside, these layers attend by `kernel(query, key, value, mask, scale)` where they would use `sdpa`."""
+    with ExitStack() as stack, _KERNEL.set(kernel):
         for layer in layers:
-            stack.callback(in_attention(partial(getattr, layer, "self_attn"), "packed")(attend))
+            stack.callback(in_attention(partial(getattr, layer, "self_attn"), run, "kernel")(kernel))
         yield
 
 
@@ -75,26 +74,51 @@ def _attend(
 ) -> tuple[Float[Tensor, "batch pos head d_head"], Tensor | None]:
     config: _Rerouted = module.config
     query = config.apply("rot_q", query.transpose(1, 2)).transpose(1, 2)
-    steps = set(config.edits.values())
-    if steps <= {"rot_q", "packed"} and config.original._attn_implementation == "sdpa":
-        packed: Any = next((edit for edit, step in config.edits.items() if step == "packed"), None)
-        if packed is None:
-            return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-        return packed(query, key, value, attention_mask, kwargs["scaling"]), None
+    if attention_implementation(config.original) != "sdpa":
+        eager = sys.modules[type(module).__module__].eager_attention_forward
+        z, weights = eager(module, query, key, value, attention_mask, **kwargs)
+    elif kernel := _KERNEL.get():
+        z, weights = kernel(query, key, value, attention_mask, kwargs["scaling"]), None
+    else:
+        z, weights = sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    runs = [run for step, run in list(config.edits.values()) if step in ("attn_scores", "pattern") and not run.quiet]
+    if not runs:
+        return z, weights
+    now = runs[0].current
+    with without_autocast():
+        edited, changed = _written_out(config, query, key, value, attention_mask, now.length if now else None, kwargs)
+    edited = edited.to(z.dtype)
+    if edited.requires_grad:  # the model's own value, with gradients that pass through the hook points
+        z = z.detach() + (edited - edited.detach())
+    return torch.where(changed, edited, z).contiguous(), weights
 
-    key, value = (repeat_kv(x, query.shape[1] // x.shape[1]) for x in (key, value))
-    scores = query @ key.mT * kwargs["scaling"]
+
+def _written_out(
+    config: _Rerouted, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, length: int | None, kwargs: Any
+) -> tuple[Float[Tensor, "batch pos head d_head"], Bool[Tensor, "batch pos head 1"]]:
+    """Attention in float32 through the hook points, and the rows in which a hook changed anything.
+
+    Hooks see a key for each of the `length` tokens so far, whatever the KV cache: a static one has empty slots
+    at the end, and a sliding window drops the first.
+    """
+    dtype, exact = query.dtype, torch.promote_types(query.dtype, torch.float32)
+    key, value = (repeat_kv(x[:, :, :length].to(exact), query.shape[1] // x.shape[1]) for x in (key, value))
+    scores = query.to(exact) @ key.mT * kwargs["scaling"]
     if cap := kwargs.get("softcap"):
         scores = torch.tanh(scores / cap) * cap
-    if attention_mask is None:
+    if mask is None:
         visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device)
         visible = visible.tril() if query.shape[2] > 1 else visible
     else:
-        visible = attention_mask if attention_mask.dtype == torch.bool else attention_mask == 0
+        visible = (mask if mask.dtype == torch.bool else mask == 0)[..., :length]
     visible = visible | ~visible.any(-1, keepdim=True)  # left padding sees nothing, which would give NaN
-    scores = config.apply("attn_scores", scores.masked_fill(~visible, -torch.inf))
-    pattern = config.apply("pattern", scores.softmax(-1, dtype=torch.float32).to(query.dtype))
-    return (pattern @ value).transpose(1, 2).contiguous(), pattern
+    dropped = (length or key.shape[2]) - key.shape[2]
+    scores = nn.functional.pad(scores.masked_fill(~visible, -torch.inf), (dropped, 0), value=-torch.inf)
+    new_scores = config.apply("attn_scores", scores.clone())
+    pattern = new_scores.softmax(-1).to(dtype)
+    new_pattern = config.apply("pattern", pattern.clone())
+    changed = ((new_scores != scores) | (new_pattern != pattern)).any(-1, keepdim=True)
+    return (new_pattern[..., dropped:].to(exact) @ value).transpose(1, 2), changed.transpose(1, 2)
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)

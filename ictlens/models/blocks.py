@@ -53,10 +53,10 @@ class Attention(nn.Module):
         self.hook_q = LivePoint(run, on_output(_finder(parts, f"{path}.q_proj"), d_head))
         self.hook_k = LivePoint(run, on_output(_finder(parts, f"{path}.k_proj"), d_head))
         self.hook_v = LivePoint(run, on_output(_finder(parts, f"{path}.v_proj"), d_head))
-        self.hook_rot_q = LivePoint(run, in_attention(attention, "rot_q"))
+        self.hook_rot_q = LivePoint(run, in_attention(attention, run, "rot_q"))
         self.hook_rot_k = LivePoint(run, on_rotated_keys(attention))
-        self.hook_attn_scores = LivePoint(run, in_attention(attention, "attn_scores"), pos_dim=2)
-        self.hook_pattern = LivePoint(run, in_attention(attention, "pattern"), pos_dim=2)
+        self.hook_attn_scores = LivePoint(run, in_attention(attention, run, "attn_scores"), pos_dim=2)
+        self.hook_pattern = LivePoint(run, in_attention(attention, run, "pattern"), pos_dim=2)
         self.hook_z = LivePoint(run, on_input(self._o_proj, d_head))
         self.hook_result = LivePoint(run, on_head_results(self._o_proj, lambda: self.W_O))
 

@@ -1,25 +1,33 @@
 """Recording activations into TransformerLens's `ActivationCache`."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, cast
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from transformer_lens import ActivationCache
 from transformer_lens.utilities import Slice, get_act_name
 
 from ictlens.core.errors import InputError
+from ictlens.core.heads import Site, hook_name
+from ictlens.core.photo_ids import ImageId
+from ictlens.core.provenance import Provenance
 from ictlens.models.names import familiar
 from ictlens.models.points import LivePoint
-from ictlens.models.run import last_real
+from ictlens.models.positions import Positions
 
 
 def take_positions(x: Tensor, dim: int, pos_slice: Slice, attention_mask: Tensor | None) -> Tensor:
     """A copy of some positions of `x`. A negative position counts back from each row's last real token."""
     n, wanted = x.shape[dim], pos_slice.slice
-    padding = None if attention_mask is None else n - 1 - last_real(attention_mask[:, -n:])
+    padding = None if attention_mask is None else n - 1 - attention_mask[:, -n:].long().cumsum(1).argmax(1)
     if padding is None or not padding.any():
         return pos_slice.apply(x, dim).clone()
     if isinstance(wanted, slice):
@@ -28,7 +36,7 @@ def take_positions(x: Tensor, dim: int, pos_slice: Slice, attention_mask: Tensor
             raise InputError(f"{wanted} counts from both ends of a right-padded batch; pad on the left")
     else:
         from_end = np.asarray(wanted) < 0
-    index = torch.as_tensor(pos_slice.indices(n) % n) - padding.cpu()[:, None] * torch.as_tensor(from_end)
+    index = torch.from_numpy(pos_slice.indices(n) % n - padding.cpu().numpy()[:, None] * from_end)
     # A row that is shorter than the slice wraps round into its padding, as it would if padded on the left.
     taken = torch.stack([row.index_select(dim - 1, at.to(x.device) % n) for row, at in zip(x, index, strict=True)])
     return taken.squeeze(dim) if pos_slice.mode == "int" else taken
@@ -42,7 +50,8 @@ def recorder(cache: dict[str, Tensor], *, suffix: str, device: Any, pos_slice: S
         if hook.pos_dim is None:
             kept = kept.clone()
         else:
-            kept = take_positions(kept, hook.pos_dim, pos_slice, hook.run.attention_mask)
+            whole = pos_slice.mode == "identity"
+            kept = take_positions(kept, hook.pos_dim, pos_slice, None if whole else hook.positions.real)
             if remove_batch_dim and len(kept) != 1:
                 raise InputError(f"remove_batch_dim needs a batch of 1, not {len(kept)}")
             kept = kept[0] if remove_batch_dim else kept
@@ -59,7 +68,7 @@ class StepRecorder:
         self._steps: defaultdict[LivePoint, list[Tensor]] = defaultdict(list)
 
     def __call__(self, activation: Tensor, hook: LivePoint) -> None:
-        if not hook.run.past:  # with no KV cache, each pass holds all the earlier ones
+        if not (hook.run.current and hook.run.current.past):  # with no KV cache, each pass holds all the earlier ones
             self._steps[hook].clear()
         self._steps[hook].append(activation.detach().to(self._device, copy=True))
 
@@ -70,12 +79,9 @@ class StepRecorder:
     def _join(point: LivePoint, steps: list[Tensor]) -> Tensor:
         if point.pos_dim != 2:
             return torch.cat(steps, point.pos_dim or 0)
-        # Each step's keys end at its own token, and start late where a sliding window dropped some.
-        ends = np.cumsum([step.shape[2] for step in steps]).tolist()
-        unseen = 0.0 if str(point.name).endswith("pattern") else -torch.inf
+        unseen = 0.0 if str(point.name).endswith("pattern") else -torch.inf  # each step's keys end at its own token
         padded = [
-            torch.nn.functional.pad(step, (end - step.shape[3], ends[-1] - end), value=unseen)
-            for step, end in zip(steps, ends, strict=True)
+            torch.nn.functional.pad(step, (0, steps[-1].shape[3] - step.shape[3]), value=unseen) for step in steps
         ]
         return torch.cat(padded, 2)
 
@@ -85,6 +91,52 @@ class Cache(ActivationCache):
 
     attention_mask: Int[Tensor, "*batch pos"] | None = None
     """Of the cached positions, like `input_ids`."""
+    masks: Mapping[str, Bool[Tensor, "batch pos"]] = frozendict()
+    """`image`, `question`, `last` and `reply`, of the cached positions."""
+    images: Sequence[Path] = ()
+    """The image files that the run saw, which a shift made from it remembers."""
+    _image_counts: Sequence[int] = ()
+    saved_provenance: Provenance | None = None
+
+    def describe(self, inputs: Mapping[str, Any], positions: Positions, pos_slice: Slice) -> Cache:
+        """Note the tokens that the activations belong to."""
+        mask = inputs.get("attention_mask")
+        taken = partial(take_positions, dim=1, pos_slice=pos_slice, attention_mask=mask)
+        self.input_ids, self.attention_mask = taken(inputs["input_ids"]), None if mask is None else taken(mask)
+        self.masks = {name: taken(getattr(positions, name)) for name in ("image", "question", "last", "reply")}
+        self.images = getattr(inputs, "images", ())
+        self._image_counts = positions.image.sum(1).tolist()
+        return self
+
+    def made_from(self, described: dict[int, Provenance]) -> Provenance:
+        """The model that the activations came from, and the photos and preprocessing if there were any.
+
+        `described` keeps each model's provenance for other caches, since taking it reads every weight.
+        """
+        if self.saved_provenance:
+            return self.saved_provenance
+        if id(self.model) not in described:
+            described[id(self.model)] = cast(Any, self.model).provenance()
+        whole = described[id(self.model)]
+        photos = frozenset(ImageId.of(image) for image in self.images if image.is_file())
+        return replace(whole, preprocessing=whole.preprocessing if any(self._image_counts) else {}, photos=photos)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A saved cache holds its tensors, sizes and provenance, but not the model. `torch.load` takes it as it is."""
+        sizes = {name: value for name, value in vars(self.model.cfg).items() if isinstance(value, int | str)}
+        state = {name: value for name, value in vars(self).items() if name not in ("model", "images")}
+        return _restored, (state | {"saved_provenance": self.made_from({}).to_json()}, sizes)
+
+    def __copy__(self) -> Cache:
+        return self._with(dict(self.cache_dict))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Cache:
+        return self._with({name: tensor.clone() for name, tensor in self.items()})
+
+    def _with(self, tensors: dict[str, Tensor]) -> Cache:
+        other = Cache(tensors, self.model)
+        vars(other).update(vars(self), cache_dict=tensors)
+        return other
 
     def __getitem__(self, key: Any) -> Tensor:
         try:
@@ -100,18 +152,35 @@ class Cache(ActivationCache):
         return f"ActivationCache with {len(self)} activations: {', '.join(kinds)}"
 
     def apply_slice_to_batch_dim(self, batch_slice: Any) -> Cache:
-        plain = super().apply_slice_to_batch_dim(batch_slice)
-        sliced = Cache(plain.cache_dict, self.model, plain.has_batch_dim)
-        sliced.input_ids = plain.input_ids
-        if self.attention_mask is not None:
-            rows = batch_slice if isinstance(batch_slice, Slice) else Slice(batch_slice)
-            sliced.attention_mask = rows.apply(self.attention_mask)
+        rows = batch_slice if isinstance(batch_slice, Slice) else Slice(batch_slice)
+        if not self.has_batch_dim and rows.mode != "identity":
+            raise InputError("this cache has no batch axis to slice")
+        sliced = self._with({name: rows.apply(tensor) for name, tensor in self.items() if "image_embed" not in name})
+        sliced.has_batch_dim = self.has_batch_dim and rows.mode != "int"
+        sliced.input_ids, sliced.attention_mask = (
+            None if each is None else rows.apply(each) for each in (self.input_ids, self.attention_mask)
+        )
+        sliced.masks = {name: torch.atleast_2d(rows.apply(mask)) for name, mask in self.masks.items()}
+        # The image tokens of all rows stand one after another.
+        tokens = np.split(np.arange(sum(self._image_counts)), np.cumsum(self._image_counts)[:-1])
+        kept = [tokens[row] for row in np.atleast_1d(rows.indices(len(tokens)))]
+        sliced._image_counts = list(map(len, kept))
+        for name in (name for name in self if "image_embed" in name):
+            sliced.cache_dict[name] = self[name][np.concatenate(kept).tolist()]
         return sliced
+
+    def remove_batch_dim(self, batch_size: int | None = None) -> Cache:
+        flat = {name: self.cache_dict.pop(name) for name in list(self) if "image_embed" in name}
+        try:
+            super().remove_batch_dim(batch_size)
+        finally:
+            self.cache_dict.update(flat)
+        return self
 
     def decompose_resid(self, *args: Any, **kwargs: Any) -> Any:
         # Image features are told from what else enters the stream by comparing these hooks. Without
         # them, TransformerLens would leave the features out in silence.
-        shows_image = bool(self._placeholder_masks()) and self.has_embed
+        shows_image = self.has_embed and "image" in self.masks and bool(self.masks["image"].any())
         if shows_image and kwargs.get("incl_embeds", True):
             layers = range(self.model.cfg.n_layers)
             if any(get_act_name(f"resid_{at}", layer) not in self.keys() for layer in layers for at in ("pre", "post")):
@@ -120,8 +189,40 @@ class Cache(ActivationCache):
 
     def last_token_z(self) -> Float[Tensor, "batch layer head d_head"]:
         """Every layer's `hook_z` at each row's last cached token that is not padding."""
-        layers = [self["z", layer] for layer in range(self.model.cfg.n_layers)]
-        last = Slice([-1])
-        mask = None if self.attention_mask is None else torch.atleast_2d(self.attention_mask)
-        rows = [take_positions(z if self.has_batch_dim else z[None], 1, last, mask) for z in layers]
-        return torch.cat([z.to(rows[0].device) for z in rows], dim=1)
+        return self.rows("z")
+
+    def rows(self, site: Site, at: str = "last") -> Float[Tensor, "row ..."]:
+        """A site's activations in every layer: [batch, layer, ...], or [image_token, width] for `image_embed`.
+
+        `at="last"` reads each row's last cached token that is not padding. `image`, `question` and `reply` give the
+        mean over those tokens, in float32.
+        """
+        if site == "image_embed":
+            return self["hook_image_embed"]
+        layers = [self[hook_name(site, layer)] for layer in range(self.model.cfg.n_layers)]
+        layers = [each if self.has_batch_dim else each[None] for each in layers]
+        if at == "last":
+            mask = None if self.attention_mask is None else torch.atleast_2d(self.attention_mask)
+            rows = [take_positions(each, 1, Slice([-1]), mask)[:, 0] for each in layers]
+        elif at in self.masks and self.masks[at].any(1).all():
+            shares = self.masks[at] / self.masks[at].sum(1, keepdim=True)
+            rows = [torch.einsum("bp,bp...->b...", shares.to(each.device), each.float()) for each in layers]
+        else:
+            raise InputError(f"at={at!r}; choose last, or image, question or reply if every cached row has such tokens")
+        return torch.stack([each.to(rows[0].device) for each in rows], dim=1)
+
+
+class _Absent(SimpleNamespace):
+    """Stands in for the model of a cache that was loaded from a file."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"a saved cache holds no model, and so no {name}; set cache.model = model")
+
+
+def _restored(state: dict[str, Any], sizes: dict[str, Any]) -> Cache:
+    cache = Cache(state["cache_dict"], _Absent(cfg=SimpleNamespace(**sizes)))
+    vars(cache).update(state, saved_provenance=Provenance.from_json(state["saved_provenance"]))
+    return cache
+
+
+torch.serialization.add_safe_globals([_restored])

@@ -24,3 +24,8 @@ class Config:
     # ActivationCache reads these two.
     normalization_type: str = field(default="RMS", repr=False)
     attn_only: bool = field(default=False, repr=False)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Layers, heads, d_head."""
+        return self.n_layers, self.n_heads, self.d_head

@@ -2,8 +2,8 @@
 
 import copy
 import os
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -12,23 +12,32 @@ from torch import Tensor, nn
 from transformer_lens.utilities import Slice
 
 from ictlens.core.errors import InputError
-from ictlens.core.heads import Head, ModelId
+from ictlens.core.heads import Head
 from ictlens.core.images import ImageLike
-from ictlens.engine.prefix import PrefixPath
+from ictlens.core.interventions import Host
+from ictlens.core.model_id import ModelId
+from ictlens.core.provenance import Provenance
 from ictlens.models.blocks import Block, FinalNorm
-from ictlens.models.cache import Cache, StepRecorder, take_positions
+from ictlens.models.cache import Cache, StepRecorder
 from ictlens.models.config import Config
+from ictlens.models.eager import uncompiled
 from ictlens.models.families import FAMILIES, UNLISTED
+from ictlens.models.generation import fed_tokens, require_one_pass_per_token, settled
 from ictlens.models.hookable import Hookable
+from ictlens.models.identity import Identity
 from ictlens.models.inputs import Inputs, Prompter, Prompts, left_padded
-from ictlens.models.loading import load
+from ictlens.models.loading import load, require_own_processor
+from ictlens.models.memo import ImageMemo
 from ictlens.models.names import NamesFilter
 from ictlens.models.parts import Parts, inputs_of
 from ictlens.models.points import LivePoint
+from ictlens.models.positions import Positions
 from ictlens.models.run import Run
 from ictlens.models.selfcheck import self_check
 from ictlens.models.taps import on_image_tokens, on_output
+from ictlens.models.template import Template
 from ictlens.models.weights import Weights
+lazy from ictlens.engine.prefix import PrefixPath
 
 
 class HookedLVLM(Weights, Hookable):
@@ -40,23 +49,36 @@ class HookedLVLM(Weights, Hookable):
         processor: Its processor.
         tiling: False gives one view per image. None follows the checkpoint.
         pad: For LLaVA-1.5: True pads an image to a square, as in its training; False crops its centre.
+        vision_gradients: Let gradients reach the vision tower and projector, which then run for every pass.
     """
 
-    def __init__(self, hf_model: Any, processor: Any, *, tiling: bool | None = None, pad: bool | None = None) -> None:
+    def __init__(
+        self,
+        hf_model: Any,
+        processor: Any,
+        *,
+        tiling: bool | None = None,
+        pad: bool | None = None,
+        vision_gradients: bool = False,
+    ) -> None:
         super().__init__()
         if isinstance(hf_model, HookedLVLM):
             raise InputError("this model is already a HookedLVLM; use it as it is, or wrap its .hf_model")
         self.parts = parts = Parts.of(hf_model)
         if not hasattr(processor, "image_processor"):
             raise InputError(f"a {type(processor).__name__} takes no images; pass the model's AutoProcessor")
+        require_own_processor(parts, processor)
         family = FAMILIES.get(parts.full.config.model_type, UNLISTED)
         n_ctx = parts.decoder.config.max_position_embeddings
-        self.prompter = Prompter(processor, family, parts.image_token, n_ctx, tiling, pad)
+        template = Template(processor, parts.visual_tokens)
+        self.prompter = Prompter(processor, family, parts.image_token, n_ctx, template, tiling, pad)
+        self.identity, self.image_memo = Identity(parts), ImageMemo(parts, family)
+        self.image_memo.gradients = vision_gradients
         self.hf_model, self.processor = hf_model, processor
 
-        self.run = run = Run(parts.core)
+        self.run = run = Run(parts, template, self._accept_attached)
         self.hook_embed = LivePoint(run, on_output(parts.full.get_input_embeddings))
-        self.hook_image_embed = LivePoint(run, on_image_tokens(parts.decoder, run, parts.image_token), pos_dim=None)
+        self.hook_image_embed = LivePoint(run, on_image_tokens(parts, run), pos_dim=None)
         self.blocks: Any = nn.ModuleList(Block(run, parts, layer) for layer in range(len(parts.decoder.layers)))
         self.ln_final = FinalNorm(run, parts)
         self.hook_unembed = LivePoint(run, on_output(parts.full.get_output_embeddings))
@@ -75,6 +97,7 @@ class HookedLVLM(Weights, Hookable):
         device_map: Any = None,
         tiling: bool | None = None,
         pad: bool | None = None,
+        vision_gradients: bool = False,
         **options: Any,
     ) -> HookedLVLM:
         """Load a hub id or a folder, onto a GPU if there is one.
@@ -83,14 +106,20 @@ class HookedLVLM(Weights, Hookable):
         `quantization_config`, `max_memory`, ...) go to transformers' `from_pretrained`.
         """
         hf_model, processor = load(name, dtype=dtype, device=device, device_map=device_map, **options)
-        return cls(hf_model, processor, tiling=tiling, pad=pad)
+        return cls(hf_model, processor, tiling=tiling, pad=pad, vision_gradients=vision_gradients)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> HookedLVLM:
         # Copied hook points would go on watching the original model.
-        if self.list_hooks():
+        if self.run.points:
             raise InputError("a model cannot be copied while it has hooks; call reset_hooks() first")
         hf_model, prompter = copy.deepcopy(self.hf_model, memo), self.prompter
-        return type(self)(hf_model, self.processor, tiling=prompter.tiling, pad=prompter.pad)
+        return type(self)(
+            hf_model,
+            self.processor,
+            tiling=prompter.tiling,
+            pad=prompter.pad,
+            vision_gradients=self.image_memo.gradients,
+        )
 
     def __repr__(self) -> str:
         cfg = self.cfg
@@ -117,11 +146,25 @@ class HookedLVLM(Weights, Hookable):
             dtype=parts.dtype,
         )
 
-    @cached_property
+    @property
     def id(self) -> ModelId:
-        """What tells this model from others, so that steering is never used on the wrong one."""
+        """What tells this model, as it is now, from others. Each use reads all its weights once."""
         cfg = self.cfg
-        return ModelId(cfg.model_name, (cfg.n_layers, cfg.n_heads, cfg.d_head), self.parts.fingerprint())
+        with self.run.lock:
+            return self.identity.model_id(cfg.model_name, cfg.shape)
+
+    def provenance(self) -> Provenance:
+        """This model, and how it prepares images."""
+        return self.host().provenance
+
+    def host(self, prompter: Prompter | None = None) -> Host:
+        """This model, as fitted hooks check it."""
+        cfg, prompter = self.cfg, prompter or self.prompter
+
+        def describe() -> Provenance:
+            return Provenance(self.id, prompter.preprocessing | prompter.image_settings)
+
+        return Host(cfg.model_name, cfg.shape, cfg.d_model, describe, self.names_to_cache)
 
     def all_head_labels(self) -> list[str]:
         """`L0H0`, `L0H1`, ..., in the order of a flattened [layer, head] tensor."""
@@ -131,12 +174,12 @@ class HookedLVLM(Weights, Hookable):
         """Whether `run_with_cache` keeps `hook_result` by default. Hooks on it work either way."""
         self.caches_results = use
 
-    def shared_prefix(self, preprocessing: dict[str, bool] | None = None) -> PrefixPath:
+    def shared_prefix(self, preprocessing: Mapping[str, Any] | None = None) -> PrefixPath:
         """The path that runs an image once for many prompts and shifts, optionally prepared another way."""
         switches: dict[str, Any] = {
             name: value for name, value in (preprocessing or {}).items() if name in self.prompter.preprocessing
         }
-        return PrefixPath(self, self.parts, self.run, replace(self.prompter, **switches))
+        return PrefixPath(self, replace(self.prompter, **switches))
 
     def forward(
         self,
@@ -153,9 +196,10 @@ class HookedLVLM(Weights, Hookable):
         if return_type not in ("logits", "loss", "both", None):
             raise InputError(f"return_type={return_type!r}; choose 'logits', 'loss', 'both' or None")
         inputs = self.prepare(prompts, image=image)
-        with self.run.driving():
+        with self.run.driving(inputs):
+            arguments = {**self.image_memo.encoded(inputs), "use_cache": False}
             if stop_at_layer is None and return_type is not None:
-                logits = self.hf_model(**{**inputs, "use_cache": False}).logits
+                logits = self.hf_model(**arguments).logits
                 if return_type == "logits":
                     return logits
                 return (logits, self._loss(logits, inputs)) if return_type == "both" else self._loss(logits, inputs)
@@ -166,13 +210,14 @@ class HookedLVLM(Weights, Hookable):
                 stop = stages[stop_at_layer - (stop_at_layer < 0)]
             else:
                 raise InputError(f"stop_at_layer={stop_at_layer}, but this model has {len(self.blocks)} layers")
-            args, _ = inputs_of(stop, lambda: self.hf_model(**{**inputs, "use_cache": False}))
+            with uncompiled():
+                args, _ = inputs_of(stop, lambda: self.hf_model(**arguments))
             return None if stop_at_layer is None else args[0]
 
     def _loss(self, logits: Float[Tensor, "batch pos d_vocab"], inputs: Inputs) -> Float[Tensor, ""]:
         ids = inputs["input_ids"].to(logits.device)
         real = inputs.get("attention_mask", torch.ones_like(ids)).to(logits.device).bool()
-        scored = real[:, :-1] & real[:, 1:] & (ids[:, 1:] != self.parts.image_token)
+        scored = real[:, :-1] & real[:, 1:] & ~self.parts.is_visual(ids[:, 1:])
         return nn.functional.cross_entropy(logits[:, :-1][scored].float(), ids[:, 1:][scored])
 
     def run_with_cache(  # type: ignore[override]
@@ -200,26 +245,43 @@ class HookedLVLM(Weights, Hookable):
             remove_batch_dim=remove_batch_dim,
             **options,
         )
+        if not return_cache_object:
+            return output, activations
         cache = Cache(activations, self, has_batch_dim=not remove_batch_dim)
-        mask, wanted = inputs.get("attention_mask"), Slice.unwrap(pos_slice)
-        cache.input_ids = take_positions(inputs["input_ids"], 1, wanted, mask)
-        cache.attention_mask = None if mask is None else take_positions(mask, 1, wanted, mask)
-        return output, cache if return_cache_object else activations
+        return output, cache.describe(inputs, Positions(self.run.rows(inputs)), Slice.unwrap(pos_slice))
 
-    def generate(self, prompts: Prompts, *, image: ImageLike = None, max_new_tokens: int = 64, **options: Any) -> Any:
+    def run_with_hooks(  # type: ignore[override]
+        self,
+        prompts: Prompts,
+        *,
+        fwd_hooks: Iterable[Any] = (),
+        bwd_hooks: Iterable[Any] = (),
+        reset_hooks_end: bool = True,
+        clear_contexts: bool = False,
+        **options: Any,
+    ) -> Any:
+        """What `forward` gives with these hooks. `options` go to it, `image` among them."""
+        only_these = not self.run.points  # then the check on entering their scope serves for the pass too
+        with self.hooks(fwd_hooks, bwd_hooks, reset_hooks_end, clear_contexts), self.run.driving(checked=only_these):
+            return self(prompts, **options)
+
+    def generate(
+        self, prompts: Prompts, *, image: ImageLike = None, max_new_tokens: int | None = None, **options: Any
+    ) -> Any:
         """The reply without the prompt: a string for one prompt, a list for a list or a batch of several.
 
-        `options` go to transformers' `generate`. It is greedy unless they hold `do_sample=True`, or a
-        `temperature` above 0, `top_k` or `top_p`.
+        `options` go to transformers' `generate`, and may be in a `generation_config`. It is greedy unless they hold
+        `do_sample=True`, or a `temperature` above 0, `top_k` or `top_p`, and gives up to 64 tokens unless they say
+        otherwise. With `return_dict_in_generate=True`, transformers' own output comes back.
         """
-        return self._generate(prompts, image, {**options, "max_new_tokens": max_new_tokens})[0]
+        return self._generate(prompts, image, settled({**options, "max_new_tokens": max_new_tokens}))[0]
 
     def generate_with_cache(
         self,
         prompts: Prompts,
         *,
         image: ImageLike = None,
-        max_new_tokens: int = 64,
+        max_new_tokens: int | None = None,
         names_filter: NamesFilter | None = None,
         device: Any = None,
         **options: Any,
@@ -228,26 +290,20 @@ class HookedLVLM(Weights, Hookable):
 
         The last is never fed to the model. `cache.input_ids` holds the tokens that were.
         """
-        if options.get("num_beams", 1) > 1:
-            raise InputError("beam search reorders its rows, so their activations cannot be joined")
-        steps = StepRecorder(device)
-        options = {"cache_implementation": "dynamic" if options.get("use_cache", True) else None, **options}
+        steps, arguments = StepRecorder(device), settled({**options, "max_new_tokens": max_new_tokens})
+        require_one_pass_per_token(arguments)
         with self.hooks([(name, steps) for name in self.names_to_cache(names_filter)]):
-            replies, tokens = self._generate(
-                prompts, image, {**options, "max_new_tokens": max_new_tokens, "logits_to_keep": 0}
-            )
-        cache = Cache(steps.joined(), self)
-        cache.input_ids = tokens[:, :-1]
-        if (pad := self.tokenizer.pad_token_id) is not None:
-            cache.attention_mask = (cache.input_ids != pad).long()
-        return replies, cache
+            replies, inputs, tokens = self._generate(prompts, image, {**arguments, "logits_to_keep": 0})
+        ends = arguments["generation_config"].eos_token_id or self.parts.full.generation_config.eos_token_id
+        fed = fed_tokens(inputs, tokens, ends)
+        return replies, Cache(steps.joined(), self).describe(fed, Positions(self.run.rows(fed)), Slice(None))
 
-    def _generate(self, prompts: Prompts, image: ImageLike, options: dict[str, Any]) -> tuple[Any, Tensor]:
+    def _generate(self, prompts: Prompts, image: ImageLike, arguments: dict[str, Any]) -> tuple[Any, Inputs, Tensor]:
         inputs = left_padded(self.prepare(prompts, image=image))
-        options = {name: value for name, value in options.items() if name != "verbose"}  # TransformerLens's bar
-        sampling = options.get("temperature") != 0 and any(map(options.get, ("temperature", "top_k", "top_p")))
-        with self.run.driving(prompt_length=inputs.shape[1]):
-            tokens = self.hf_model.generate(**inputs, **{"do_sample": sampling, **options})
-        texts = self.tokenizer.batch_decode(tokens[:, inputs.shape[1] :], skip_special_tokens=True)
+        with self.run.driving(inputs), torch.no_grad():
+            output = self.hf_model.generate(**self.image_memo.encoded(inputs), **arguments)
+        if not isinstance(output, Tensor):
+            return output, inputs, output.sequences
+        texts = self.tokenizer.batch_decode(output[:, inputs.shape[1] :], skip_special_tokens=True)
         replies = [text.strip() for text in texts]
-        return replies[0] if len(replies) == 1 and not isinstance(prompts, list | tuple) else replies, tokens
+        return replies[0] if len(replies) == 1 and not isinstance(prompts, list | tuple) else replies, inputs, output

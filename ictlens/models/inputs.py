@@ -1,10 +1,15 @@
 """From prompts and images to what a model takes."""
 
-from collections.abc import Mapping, Sequence
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+from jaxtyping import Int
 from PIL import Image
 from torch import Tensor
 from transformers import BatchFeature
@@ -12,17 +17,35 @@ from transformers import BatchFeature
 from ictlens.core.errors import InputError
 from ictlens.core.images import ImageLike, open_image
 from ictlens.models.families import Family
+from ictlens.models.template import Template
 
 type Prompts = str | Sequence[str] | Mapping[str, Any] | Tensor
 """A prompt, a list of prompts, a processor's output (used as it is), or token ids."""
 
+type Replies = str | Sequence[str]
+
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 PER_TOKEN = ("input_ids", "attention_mask", *TOKEN_TYPES)
+_IMAGE_SETTING = re.compile(
+    r".*size|m(in|ax)_(pixels|patches)|image_(mean|std|grid_pinpoints)|resample|rescale_factor|pan_and_scan_.*"
+    r"|do_(resize|center_crop|rescale|normalize)"
+)
 _MAX_CHARS_PER_TOKEN = 16  # lets an absurd prompt be refused without tokenising it
 
 
 class Inputs(BatchFeature):
     """A processor's output. It has its tokens' `shape`, so `transformer_lens.patching` takes it as tokens."""
+
+    reply_lengths: Sequence[int] | None = None
+    """How many of each row's tokens follow its prompt. None leaves it to be found from the chat template."""
+    images: Sequence[Path] = ()
+    """The image files that it was made from."""
+
+    def changed(self, values: Mapping[str, Any]) -> Inputs:
+        """A copy with some of its tensors replaced."""
+        other = Inputs({**self, **values})
+        other.reply_lengths, other.images = self.reply_lengths, self.images
+        return other
 
     @property
     def shape(self) -> torch.Size:
@@ -34,7 +57,7 @@ class Inputs(BatchFeature):
 
     def placed(self, device: torch.device, dtype: torch.dtype) -> Inputs:
         """A copy on a device, with its floating-point tensors in a dtype."""
-        return Inputs(dict(BatchFeature(dict(self)).to(device=device, dtype=dtype)))
+        return self.changed(BatchFeature(dict(self)).to(device=device, dtype=dtype))
 
 
 @dataclass(frozen=True)
@@ -45,6 +68,7 @@ class Prompter:
     family: Family
     image_token: int
     n_ctx: int
+    template: Template
     tiling: bool | None = None
     pad: bool | None = None
 
@@ -68,6 +92,12 @@ class Prompter:
                 value = getattr(self, option)
                 chosen[option] = bool(defaults.get(switch) if value is None else value)
         return chosen
+
+    @property
+    def image_settings(self) -> dict[str, Any]:
+        """The image processor's other settings that decide what the model sees of a photo."""
+        own = json.loads(self.processor.image_processor.to_json_string())
+        return {name: value for name, value in own.items() if _IMAGE_SETTING.fullmatch(name)}
 
     def _image_options(self) -> dict[str, bool]:
         return {getattr(self.family, option): value for option, value in self.preprocessing.items()}
@@ -94,9 +124,13 @@ class Prompter:
             )
         if not self.processor.chat_template:
             raise InputError("the processor has no chat template; pass its own output in place of a prompt")
+        if self.template.is_applied(prompt):
+            if n_images:
+                raise InputError("the prompt has the chat template but no place for an image; pass the bare question")
+            return prompt
         content = [*[{"type": "image"}] * n_images, {"type": "text", "text": prompt}]
         text = self.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
-        return text + (" " if reply and not text[-1].isspace() else "") + reply
+        return text + (" " if reply and not (text[-1].isspace() or reply[0].isspace()) else "") + reply
 
     def text_options(self, text: str) -> dict[str, bool]:
         """A template that writes the start token itself must not get a second one."""
@@ -105,7 +139,13 @@ class Prompter:
 
     def process(self, texts: list[str], images: list[list[Image.Image]]) -> Inputs:
         """Templated texts with each one's images, padded on the left."""
-        options: dict[str, Any] = self.text_options(texts[0])
+        start = self.tokenizer.bos_token
+        if len({self.text_options(text)["add_special_tokens"] for text in texts}) > 1:  # some came with a template
+            adds = self.tokenizer.bos_token_id in self.tokenizer.encode("")
+            texts = [text if text.startswith(start) or not adds else start + text for text in texts]
+            options: dict[str, Any] = {"add_special_tokens": False}
+        else:
+            options = self.text_options(texts[0])
         if any(images):
             options |= {"images": [list(map(self._squared, row)) for row in images], **self._image_options()}
         padding = {"padding": True, "padding_side": "left"} if len(texts) > 1 else {}
@@ -115,32 +155,62 @@ class Prompter:
         """One image through the image processor alone."""
         return self.processor.image_processor([self._squared(image)], return_tensors="pt", **self._image_options())
 
-    def __call__(self, prompts: Prompts, image: ImageLike = None) -> Inputs:
+    def __call__(self, prompts: Prompts, image: ImageLike = None, reply: Replies | None = None) -> Inputs:
         """Checked inputs for the model, on the CPU unless they came from elsewhere."""
         if isinstance(prompts, Mapping):
             if image is not None:
                 raise InputError("a processor's output already holds its images; leave out image=")
-            inputs = Inputs(dict(prompts))
+            inputs = prompts.changed({}) if isinstance(prompts, Inputs) else Inputs(dict(prompts))
         elif isinstance(prompts, Tensor):
             inputs = self._from_tokens(torch.atleast_2d(prompts), image)
         else:
             texts: list[Any] = list(prompts) if isinstance(prompts, list | tuple) else [prompts]
             images = _images_per_prompt(image, len(texts), one_prompt=isinstance(prompts, str))
             inputs = self.process([self.chat(text, len(row)) for text, row in zip(texts, images, strict=True)], images)
+            inputs.reply_lengths = None if any(map(self.template.is_applied, texts)) else [0] * len(texts)
+        inputs.images = inputs.images or tuple(_files(image))
         self._check(inputs)
+        if reply is not None:
+            self._check(inputs := self._with_replies(inputs, reply))
         return inputs
+
+    def reply_tokens(self, reply: str) -> list[int]:
+        """The tokens of a reply, as they would follow a prompt."""
+        before, after = (
+            self.tokenizer.encode(self.chat("?", 0, each), add_special_tokens=False) for each in ("", reply)
+        )
+        stable = after[: len(before)] == before
+        return list(after[len(before) :] if stable else self.tokenizer.encode(reply, add_special_tokens=False))
+
+    def _with_replies(self, inputs: Inputs, reply: Replies) -> Inputs:
+        ids, replies = inputs["input_ids"], [reply] * inputs.shape[0] if isinstance(reply, str) else list(reply)
+        if len(replies) != len(ids) or not all(isinstance(each, str) for each in replies):
+            raise InputError(f"reply= takes one text for all prompts, or a list of {len(ids)} texts")
+        tokens = list(map(self.reply_tokens, replies))
+        width, pad = max(map(len, tokens)), self.tokenizer.pad_token_id or 0
+        more = ids.new_tensor([row + [pad] * (width - len(row)) for row in tokens])
+        real = ids.new_tensor([[1] * len(row) + [0] * (width - len(row)) for row in tokens])
+        added = {"input_ids": more, "attention_mask": real} | {name: 0 * more for name in TOKEN_TYPES if name in inputs}
+        start = {"attention_mask": torch.ones_like(ids), **inputs}
+        longer = inputs.changed({name: torch.cat([start[name], value], 1) for name, value in added.items()})
+        if inputs.reply_lengths is not None:
+            longer.reply_lengths = [had + len(row) for had, row in zip(inputs.reply_lengths, tokens, strict=True)]
+        return left_padded(longer)
 
     def _from_tokens(self, tokens: Tensor, image: ImageLike) -> Inputs:
         inputs = self([""] * len(tokens), image)
+        inputs.reply_lengths = None
         is_image = tokens == self.image_token
         if image is not None and is_image.sum() != (made := (inputs["input_ids"] == self.image_token).sum()):
             raise InputError(f"the tokens have room for {is_image.sum()} image tokens, but the images make {made}")
+        return inputs.changed({name: is_image.long() for name in TOKEN_TYPES if name in inputs} | self.masked(tokens))
+
+    def masked(self, tokens: Int[Tensor, "batch pos"]) -> dict[str, Tensor]:
+        """Bare token ids with an attention mask, in which pad tokens at either end of a row are padding."""
         pad = self.tokenizer.pad_token_id
         real = torch.ones_like(tokens) if pad in (None, self.tokenizer.bos_token_id) else tokens != pad
-        inputs.update({name: is_image.long() for name in TOKEN_TYPES if name in inputs})
-        inputs.update(input_ids=tokens, attention_mask=(real.cumsum(1) > 0) & (real.flip(1).cumsum(1).flip(1) > 0))
-        inputs["attention_mask"] = inputs["attention_mask"].long()
-        return inputs
+        inside = (real.cumsum(1) > 0) & (real.flip(1).cumsum(1).flip(1) > 0)
+        return {"input_ids": tokens, "attention_mask": inside.long()}
 
     def check_length(self, n_tokens: int) -> None:
         if n_tokens > self.n_ctx:
@@ -161,6 +231,14 @@ class Prompter:
                 raise InputError(f"{self.family.name} needs {name} with an image; pass all the processor's output")
 
 
+def _files(image: ImageLike) -> Iterator[Path]:
+    """The files among the images, those that a PIL image was opened from included."""
+    if isinstance(image, list | tuple):
+        yield from (file for each in image for file in _files(each))
+    elif name := image if isinstance(image, str | os.PathLike) else getattr(image, "filename", None):
+        yield Path(name).absolute()
+
+
 def _images_per_prompt(image: ImageLike, n_prompts: int, *, one_prompt: bool) -> list[list[Image.Image]]:
     def opened(item: ImageLike) -> list[Image.Image]:
         return [open_image(one) for one in (item if isinstance(item, list | tuple) else [item]) if one is not None]
@@ -177,7 +255,7 @@ def _images_per_prompt(image: ImageLike, n_prompts: int, *, one_prompt: bool) ->
 def left_padded(inputs: Inputs) -> Inputs:
     """The same batch with all padding in front, as generation needs."""
     mask = inputs.get("attention_mask")
-    if mask is None or mask[:, -1].all():
+    if mask is None or (mask.long().diff() >= 0).all():
         return inputs
     order = mask.long().argsort(dim=1, stable=True)
-    return Inputs({name: value.gather(1, order) if name in PER_TOKEN else value for name, value in inputs.items()})
+    return inputs.changed({name: value.gather(1, order) for name, value in inputs.items() if name in PER_TOKEN})

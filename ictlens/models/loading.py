@@ -4,11 +4,11 @@ import os
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
+from transformers import PROCESSOR_MAPPING, AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
 
 from ictlens.core.devices import default_device
 from ictlens.core.errors import InputError, first_line, loading
-from ictlens.models.parts import require_vision
+from ictlens.models.parts import Parts, require_vision
 from ictlens.models.qwen_vl import checkpoint
 
 _WEIGHT_PROCESSING = (
@@ -55,3 +55,31 @@ def load(name: str | os.PathLike[str], *, dtype: Any, device: Any, device_map: A
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}")
     return model, processor
+
+
+def require_own_processor(parts: Parts, processor: Any) -> None:
+    """Refuse a processor whose kind, tokens or sizes are not the model's."""
+    config, pixels, tokenizer = parts.full.config, processor.image_processor, processor.tokenizer
+    own: Any = PROCESSOR_MAPPING.get(type(config), None)
+    named = [getattr(each, "image_token_id", None) for each in (processor, tokenizer)]
+    named.append(tokenizer.convert_tokens_to_ids(str(getattr(processor, "image_token", ""))))
+    patch_sizes = {getattr(each, "patch_size", None) for each in (processor, pixels)} - {None}
+    patch_size = getattr(config.vision_config, "patch_size", None)
+    causes = {
+        f"the model takes a {getattr(own, '__name__', None)}": own
+        and not isinstance(processor, own)
+        and not _akin(processor, own),
+        f"its image token is not the model's, {parts.image_token}": parts.image_token not in named,
+        f"its patches are not the model's, of {patch_size} pixels": isinstance(patch_size, int)
+        and patch_sizes - {patch_size},
+    }
+    if cause := next((cause for cause, found in causes.items() if found), None):
+        raise InputError(
+            f"this {type(processor).__name__} is another model's: {cause}; load the model's own with AutoProcessor"
+        )
+
+
+def _akin(processor: Any, own: Any) -> bool:
+    """Checkpoints of one line of models often name each other's processor classes."""
+    lines = ({"Idefics3Processor", "SmolVLMProcessor"}, {"Qwen2VLProcessor", "Qwen2_5_VLProcessor"})
+    return any({type(processor).__name__, own.__name__} <= line for line in lines)

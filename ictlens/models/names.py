@@ -23,7 +23,7 @@ _ALIASES = {
     "hook_unembed": "unembed.hook_out",
 }
 _FAMILIAR = {alias: name for name, alias in _ALIASES.items()}
-_CACHED_BY_DEFAULT = re.compile(r"hook_(z|resid_\w+|attn_out|mlp_out|embed|scale|in)$")
+_CACHED_BY_DEFAULT = re.compile(r"hook_(z|resid_\w+|attn_out|mlp_out|embed|image_embed|scale|in)$")
 
 
 def _renamed(name: str, table: dict[str, str]) -> str:

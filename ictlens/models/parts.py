@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from ictlens.core.errors import InputError
-from ictlens.core.files import digest
 from ictlens.models.families import ADDING_A_FAMILY
+from ictlens.models.private import attention_implementation, execution_device
 
 _LAYER_PARTS = (
     "input_layernorm",
@@ -56,7 +56,7 @@ class Parts:
                     layer.get_submodule(path)
         except AttributeError as error:
             raise InputError(f"{name} lacks the usual layout ({error}); {ADDING_A_FAMILY}") from None
-        if (attention := decoder.config._attn_implementation) not in ("sdpa", "eager"):
+        if (attention := attention_implementation(decoder.config)) not in ("sdpa", "eager"):
             raise InputError(f"{attention} takes no custom mask; load with attn_implementation='sdpa'")
         return cls(full, full.base_model, decoder)
 
@@ -73,23 +73,22 @@ class Parts:
     def dtype(self) -> torch.dtype:
         return self.decoder.embed_tokens.weight.dtype
 
-    @torch.no_grad()
-    def fingerprint(self) -> tuple[float, ...]:
-        """A few numbers that tell these weights from others; empty on the meta device."""
-        layers, values = self.decoder.layers, list[float]()
-        for layer in (layers[0], layers[len(layers) // 2], layers[-1]):
-            projection = layer.self_attn.o_proj
-            signs = torch.arange(projection.in_features, dtype=torch.float64).square().cos().sign()
-            output = projection.forward(signs[None].to(device_of(projection), self.dtype))
-            values += [] if output.is_meta else output[0, :32].tolist()
-        return tuple(values)
+    @property
+    def visual_tokens(self) -> tuple[int, ...]:
+        """The ids of the placeholders that image and video features replace."""
+        video = getattr(self.full.config, "video_token_id", None)
+        return (self.image_token,) if video is None else (self.image_token, int(video))
+
+    def is_visual(self, ids: Int[Tensor, "*shape"]) -> Bool[Tensor, "*shape"]:
+        """Which of these tokens are such placeholders."""
+        return (ids == self.visual_tokens[0]) | (ids == self.visual_tokens[-1])
 
 
 def device_of(module: nn.Module) -> torch.device:
     """Where a module computes, which for an offloaded one is not where its weights are."""
     for part in module.modules():
-        if (device := getattr(getattr(part, "_hf_hook", None), "execution_device", None)) is not None:
-            return torch.device(device)
+        if (device := execution_device(part)) is not None:
+            return device
     return next(module.parameters()).device
 
 
@@ -113,19 +112,6 @@ def gain(norm: Any, dtype: torch.dtype) -> Float[Tensor, "d_model"]:
     """What an RMS norm multiplies by after normalising (Gemma stores this less one)."""
     with torch.no_grad():
         return norm.forward(torch.full(norm.weight.shape, 128, dtype=dtype, device=device_of(norm)))
-
-
-def checksum(module: nn.Module) -> str:
-    """A hash of a module's weights that is the same on any machine, to tell whether stored work came from it."""
-
-    def total(weight: Tensor) -> int | None:
-        # Offloaded weights are not at hand, and quantised ones may be repacked by their first use.
-        if weight.is_meta or not weight.is_floating_point():
-            return None
-        bits = {1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32)
-        return int(weight.data.flatten().view(bits).sum(dtype=torch.int32))
-
-    return digest([(name, str(weight.dtype), total(weight)) for name, weight in module.named_parameters()])[:16]
 
 
 class _Reached(Exception):

@@ -1,88 +1,229 @@
-"""What hook functions may know about the forward pass that they are in."""
+"""Following the passes of a Hugging Face model while it has hooks, whoever starts them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial, wraps
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Int
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-_DRIVER: ContextVar[Run | None] = ContextVar("driver", default=None)
+from ictlens.core.errors import InputError
+from ictlens.models.eager import uncompiled
+from ictlens.models.parts import Parts
+from ictlens.models.positions import UNKNOWN, Positions, TokenRows, locate
+from ictlens.models.private import in_backward_pass
+from ictlens.models.template import Template
+
+_LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
+_HISTORY = "ictlens_history"  # an attribute of a KV cache, so that a copy of the cache has it too
 
 
-def last_real(attention_mask: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch"]:
-    """The position of each row's last token that is not padding."""
-    return attention_mask.long().cumsum(1).argmax(1)
+@dataclass
+class _Drive:
+    """A call of a wrapper, which may make many passes."""
+
+    run: Run
+    checked: bool = False
+    """Whether the fitted hooks have accepted the model already."""
+
+
+_DRIVE: ContextVar[_Drive | None] = ContextVar("drive", default=None)
+_PROMPT: ContextVar[TokenRows | None] = ContextVar("prompt", default=None)
+
+
+@dataclass(frozen=True)
+class _History:
+    """The tokens in a KV cache."""
+
+    ids: Int[Tensor, "batch pos"]
+    spans: Int[Tensor, "batch 3"]
+    of_prompt: bool
+    """Whether they continue the prompt that `generate` or the wrapper was given."""
+
+
+@dataclass
+class Pass:
+    """One forward pass."""
+
+    rows: TokenRows
+    """All tokens so far: those in the KV cache, then this pass's own."""
+    past: int
+    fired: set[Any] = field(default_factory=set)
+    _positions: dict[tuple[int | None, torch.device], Positions] = field(default_factory=dict)
+
+    @property
+    def length(self) -> int:
+        return self.rows.ids.shape[1]
+
+    def positions(self, count: int | None, device: torch.device) -> Positions:
+        """Masks of the last `count` tokens, or of all."""
+        if (count, device) not in self._positions:
+            self._positions[count, device] = Positions(self.rows, count, device)
+        return self._positions[count, device]
 
 
 class Run:
-    """Watches the inputs of the Hugging Face model while any of one wrapper's hook points is in use."""
+    """One wrapper's watch on the model. It is attached only while one of the wrapper's hook points is in use."""
 
-    def __init__(self, core: Any) -> None:
-        self._core = core
-        self._users = 0
-        self._handle: RemovableHandle | None = None
-        self._prompt_length: int | None = None
-        self._observe(core, (), {})
+    def __init__(self, parts: Parts, template: Template, check_hooks: Callable[[], None]) -> None:
+        self._parts, self._template, self._check_hooks = parts, template, check_hooks
+        self.lock = _LOCKS.setdefault(parts.core, threading.RLock())
+        """Held while a wrapper runs the model or changes its hooks, since transformers keeps state on the model."""
+        self.points: dict[Any, None] = {}
+        self._attached: ExitStack | None = None
+        self._modules: list[int] = []
+        self._thread = threading.local()
 
-    def _observe(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        mask, cache = kwargs.get("attention_mask"), kwargs.get("past_key_values")
-        self.input_ids: Int[Tensor, "batch pos"] | None = args[0] if args else kwargs.get("input_ids")
-        self.past = 0 if cache is None else int(cache.get_seq_length())
-        self.attention_mask = mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
-        self._response: Tensor | None = None
-
-    def acquire(self) -> None:
-        if not self._users:
-            self._handle = self._core.register_forward_pre_hook(self._observe, with_kwargs=True)
-        self._users += 1
-
-    def release(self) -> None:
-        self._users -= 1
-        if not self._users and self._handle:
-            self._handle.remove()
-            self._observe(self._core, (), {})
+    def rows(self, inputs: Mapping[str, Any]) -> TokenRows:
+        """The tokens of a model's inputs."""
+        find = partial(locate, self._template, reply_lengths=getattr(inputs, "reply_lengths", None))
+        return TokenRows(self._parts, inputs["input_ids"], inputs.get("attention_mask"), find)
 
     @contextmanager
-    def driving(self, prompt_length: int | None = None) -> Iterator[None]:
-        """Mark the passes inside as this wrapper's. Tokens from `prompt_length` on are generated ones."""
-        token, before = _DRIVER.set(self), self._prompt_length
-        self._prompt_length = prompt_length
+    def driving(self, inputs: Mapping[str, Any] | None = None, *, checked: bool = False) -> Iterator[None]:
+        """Mark the passes inside as this wrapper's, and as those of these inputs and their continuation."""
+        outer = _DRIVE.get()
+        drive = _Drive(self, checked or bool(outer and outer.run is self and outer.checked))
+        with self.lock, _DRIVE.set(drive), _PROMPT.set(None if inputs is None else self.rows(inputs)):
+            before, self._thread.current = self.current, None
+            try:
+                yield
+            finally:
+                self._thread.current = before
+
+    @property
+    def quiet(self) -> bool:
+        """Whether our hooks must not fire: another wrapper is running the model, or autograd is repeating a layer."""
+        drive = _DRIVE.get()
+        return (drive is not None and drive.run is not self) or in_backward_pass()
+
+    @property
+    def current(self) -> Pass | None:
+        """This thread's pass. None if a part of the model was called by itself."""
+        return getattr(self._thread, "current", None)
+
+    def unseen(self, batch: int, count: int, device: torch.device) -> Pass:
+        """A pass of which only the size is known."""
+        ids = torch.full((batch, count), UNKNOWN, device=device)
+        return Pass(TokenRows(self._parts, ids, None, partial(locate, self._template)), 0)
+
+    def update(self) -> None:
+        """Attach to the model if any point is in use, and leave it as it was if none is."""
+        if self.points and self._attached is None:
+            with ExitStack() as stack:
+                core, full = self._parts.core, self._parts.full
+                stack.enter_context(uncompiled())
+                stack.enter_context(core.register_forward_pre_hook(self._begin, with_kwargs=True))
+                stack.enter_context(core.register_forward_hook(self._remember))
+                stack.enter_context(full.register_forward_hook(self._end))
+                stack.enter_context(self._following_generate())
+                self._modules, self._attached = list(map(id, full.modules())), stack.pop_all()
+        elif not self.points and self._attached is not None:
+            attached, self._attached, self._thread.current = self._attached, None, None
+            attached.close()
+
+    @contextmanager
+    def _following_generate(self) -> Iterator[None]:
+        """Let `generate` tell us its prompt, since without a KV cache no pass shows where the reply began."""
+        full: Any = self._parts.full
+        active = True
+        generate, own = full.generate, "generate" in vars(full)
+
+        @wraps(generate)
+        def following(*args: Any, **kwargs: Any) -> Any:
+            ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+            if not active or ids is None or _PROMPT.get() is not None:
+                return generate(*args, **kwargs)
+            with _PROMPT.set(self.rows({"input_ids": ids, "attention_mask": kwargs.get("attention_mask")})):
+                return generate(*args, **kwargs)
+
+        full.generate = following
         try:
             yield
         finally:
-            self._prompt_length = before
-            _DRIVER.reset(token)
+            active = False
+            if full.generate is following:
+                full.generate = generate
+            if not own and getattr(vars(full)["generate"], "__self__", None) is full:
+                delattr(full, "generate")
 
-    @property
-    def foreign(self) -> bool:
-        """Whether another wrapper of the same model is running it, in which case our hooks stay quiet."""
-        return _DRIVER.get() not in (None, self)
+    def _begin(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.quiet:
+            return
+        ids, cache = args[0] if args else kwargs.get("input_ids"), kwargs.get("past_key_values")
+        if ids is None:
+            embeds = kwargs["inputs_embeds"]
+            ids = torch.full(embeds.shape[:2], UNKNOWN, device=embeds.device)
+        past = 0 if cache is None else int(cache.get_seq_length())
+        self._thread.current = self._pass(ids, kwargs.get("attention_mask"), past, getattr(cache, _HISTORY, None))
+        if not past:
+            self._follow_changes()
 
-    def response(self, like: Float[Tensor, "batch pos ..."]) -> Float[Tensor, "#batch pos"]:
-        """1 at the last prompt token and at every generated one, and 0 elsewhere."""
-        n = like.shape[1]
-        if self._response is None or self._response.shape[1] != n:
-            positions = torch.arange(n, device=like.device)[None]
-            if self._prompt_length is not None:
-                self._response = positions + self.past >= self._prompt_length - 1
-            elif self.attention_mask is not None:
-                self._response = positions == last_real(self.attention_mask[:, -n:]).to(like.device)[:, None]
-            else:
-                self._response = positions == n - 1
-        self._response = self._response.to(like)
-        return self._response
+    def _pass(self, ids: Int[Tensor, "batch new"], mask: Any, past: int, history: _History | None) -> Pass:
+        prompt, new = _PROMPT.get(), ids.shape[1]
+        if history and not (past and history.ids.shape[1] >= past and len(ids) % len(history.ids) == 0):
+            history = None
+        if prompt and len(ids) % len(prompt.ids):
+            prompt = None
+        if past:
+            known = history or prompt
+            before = ids.new_empty(1, 0) if known is None else known.ids[:, :past].to(ids.device)
+            before = nn.functional.pad(_stretched(before, len(ids)), (0, past - before.shape[1]), value=UNKNOWN)
+            ids = torch.cat([before, ids], 1)
+            prompt = prompt if history is None or history.of_prompt else None
+        elif prompt and new < prompt.ids.shape[1] and not torch.equal(ids[0], prompt.ids[0, :new].to(ids.device)):
+            prompt = None  # a pass on the side, as for classifier-free guidance
+        self._thread.of_prompt = prompt is not None
 
-    def image_prompt_end(self, like: Float[Tensor, "batch pos ..."]) -> Bool[Tensor, "#batch pos"] | None:
-        """True at the last token of each prompt that has an image. None in a pass of generated tokens."""
-        n, length = like.shape[1], self._prompt_length
-        if self.past and (n == 1 if length is None else self.past >= length):
-            return None
-        response = self.response(like).bool()
-        end = response & (response.cumsum(1) == 1)
-        if self.past or self.input_ids is None:  # the image, if any, is not in this pass
-            return end
-        return end & (self.input_ids == self._core.config.image_token_id).any(1, keepdim=True).to(end.device)
+        def spans(rows: TokenRows) -> Int[Tensor, "batch 3"]:
+            if prompt:
+                return _stretched(prompt.spans, len(ids)).to(ids.device)
+            if past and new == 1:  # a generated token, whether or not the prompt had a template
+                earlier = history.spans if history else ids.new_tensor([[0, 0, past - 1]])
+                return locate(self._template, rows, otherwise=_stretched(earlier, len(ids)))
+            return locate(self._template, rows)
+
+        if not (isinstance(mask, Tensor) and mask.shape == ids.shape):  # a static cache's mask has four axes
+            mask = None if prompt is None else _stretched(prompt.real, len(ids))
+            mask = None if mask is None else nn.functional.pad(mask, (0, ids.shape[1] - mask.shape[1]), value=True)
+        return Pass(TokenRows(self._parts, ids, mask, spans), past)
+
+    def _follow_changes(self) -> None:
+        """Before a prompt: the model may have got an adapter, other weights or checkpointing since it got its hooks."""
+        if (modules := list(map(id, self._parts.full.modules()))) != self._modules:
+            self._modules = modules
+            for point in list(self.points):
+                point.reattach()
+        if not ((drive := _DRIVE.get()) and drive.checked):
+            self._check_hooks()
+            if drive:
+                drive.checked = True
+        for layer in self._parts.decoder.layers if self._parts.decoder.training else ():
+            if self._attached and getattr(layer, "gradient_checkpointing", False):
+                # A checkpointed layer runs again in the backward pass, when the hooks may be gone.
+                self._attached.callback(setattr, layer, "gradient_checkpointing", True)
+                layer.gradient_checkpointing = False
+
+    def _remember(self, _: nn.Module, args: Any, output: Any) -> None:
+        cache, now = getattr(output, "past_key_values", None), self.current
+        if cache is not None and now and not self.quiet:
+            setattr(cache, _HISTORY, _History(now.rows.ids, now.rows.spans, self._thread.of_prompt))
+
+    def _end(self, *_: Any) -> None:
+        if self.quiet or (now := self.current) is None:
+            return
+        self._thread.current = None
+        for point in list(self.points):
+            if point not in now.fired and point.pos_dim is not None and point.functions("fwd"):
+                raise InputError(f"the hook on {point.name} did not fire; has that part of the model been replaced?")
+
+
+def _stretched(rows: Tensor, batch: int) -> Tensor:
+    """Each row repeated as beams or several samples repeat it."""
+    return rows if len(rows) == batch else rows.repeat_interleave(batch // len(rows), 0)

@@ -7,7 +7,6 @@ from PIL import Image
 from torch import Tensor
 
 from ictlens.core.errors import InputError, first_line
-from ictlens.engine.tree import Branch
 from ictlens.models.families import ADDING_A_FAMILY
 from ictlens.models.geometry import Geometry
 
@@ -45,10 +44,8 @@ def _trial(model: Any) -> None:
     agree("its norms are RMS norms", normed, model.ln_final(final.to(logits.device)))
 
     path = model.shared_prefix()
-    suffixes = [path.suffix(prompt) for prompt in _PROMPTS]
-    for tree, _ in path.encode(path.prepare(image)).passes(suffixes[:1], [None]):
-        shared = path.machine.logits(tree.grow([Branch(tree.roots[0], suffix) for suffix in suffixes]).hidden)
-    for prompt, found in zip(_PROMPTS, shared, strict=True):
+    _, hidden = path.encode(path.prepare(image)).read_with_hidden(list(map(path.suffix, _PROMPTS)))
+    for prompt, found in zip(_PROMPTS, path.machine.logits(hidden), strict=True):
         agree("a shared prefix gives the same logits", found, model(prompt, image=image)[0, -1])
 
     mask = Geometry(model.prompter, image.size).mask(None)

@@ -8,7 +8,7 @@ from einops import einsum
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from ictlens.models.parts import gain
+from ictlens.models.parts import Parts, gain
 from ictlens.models.points import Edit, Tap
 from ictlens.models.run import Run
 
@@ -56,18 +56,26 @@ def on_residual(find: Find) -> Tap:
     return tap
 
 
-def on_image_tokens(decoder: nn.Module, run: Run, image_token: int) -> Tap:
-    """The projected image tokens, as they enter the language model."""
+def on_image_tokens(parts: Parts, run: Run) -> Tap:
+    """All that the language model gets of images and video, with a row per token.
+
+    Qwen3-VL adds more features after its first layers. They follow each token's embedding in the same row.
+    """
 
     def tap(edit: Edit) -> Callable[[], None]:
         def before(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-            if run.input_ids is None or run.past or not (is_image := run.input_ids == image_token).any():
+            now = run.current
+            if now is None or run.quiet or (now.past and now.length - now.past == 1):
                 return
-            embeds = kwargs["inputs_embeds"]
-            is_image = is_image.to(embeds.device)
-            kwargs["inputs_embeds"] = embeds.index_put((is_image,), edit(embeds[is_image]))
+            embeds, deep = kwargs["inputs_embeds"], kwargs.get("deepstack_visual_embeds") or []
+            if not (is_visual := now.positions(now.length - now.past, embeds.device).image).any():
+                return
+            features = torch.cat([embeds[is_visual], *(each.to(embeds) for each in deep)], -1)
+            first, *later = edit(features).chunk(1 + len(deep), -1)
+            kwargs["inputs_embeds"] = embeds.index_put((is_visual,), first)
+            kwargs.update({"deepstack_visual_embeds": later} if later else {})
 
-        return decoder.register_forward_pre_hook(before, with_kwargs=True).remove
+        return parts.decoder.register_forward_pre_hook(before, with_kwargs=True).remove
 
     return tap
 

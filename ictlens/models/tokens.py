@@ -9,8 +9,10 @@ from torch import Tensor
 from ictlens.core.errors import InputError
 from ictlens.core.images import ImageLike
 from ictlens.models.geometry import token_boxes
-from ictlens.models.inputs import Inputs, Prompter, Prompts
+from ictlens.models.inputs import Inputs, Prompter, Prompts, Replies
 from ictlens.models.parts import Parts
+from ictlens.models.positions import Positions
+from ictlens.models.run import Run
 
 
 class Tokens:
@@ -18,14 +20,22 @@ class Tokens:
 
     parts: Parts
     prompter: Prompter
+    run: Run
 
-    def prepare(self, prompts: Prompts, *, image: ImageLike = None) -> Inputs:
+    def prepare(self, prompts: Prompts, *, image: ImageLike = None, reply: Replies | None = None) -> Inputs:
         """The Hugging Face model's inputs, on its device. Lists of prompts are padded on the left.
 
         `image` is one image for all prompts, or a list with an entry per prompt. An entry, or the `image`
-        of a single prompt, may be a list of several images, or None.
+        of a single prompt, may be a list of several images, or None. `reply` is a text, or one for each prompt,
+        that follows as if the model had said it.
         """
-        return self.prompter(prompts, image).placed(self.parts.device, self.parts.dtype)
+        return self.prompter(prompts, image, reply).placed(self.parts.device, self.parts.dtype)
+
+    def positions(self, prompts: Prompts, *, image: ImageLike = None) -> Positions:
+        """Masks of a run's `image`, `question`, `last` and `reply` tokens, each [batch, pos]."""
+        if isinstance(prompts, Tensor):  # token ids need no pixels for this
+            return Positions(self.run.rows(self.prompter.masked(torch.atleast_2d(prompts))))
+        return Positions(self.run.rows(self.prepare(prompts, image=image)))
 
     @property
     def tokenizer(self) -> Any:
@@ -69,7 +79,7 @@ class Tokens:
 
     def image_token_mask(self, prompts: Prompts, *, image: ImageLike = None) -> Tensor:
         """[batch, pos], True at image tokens."""
-        return self.to_tokens(prompts, image=image) == self.parts.image_token
+        return self.positions(prompts, image=image).image
 
     def image_token_boxes(self, image: ImageLike) -> Float[Tensor, "image_token 4"]:
         """Each image token's x0, y0, x1, y1 in pixels of the upright image; NaN if it shows none of it."""

@@ -51,7 +51,16 @@ def accuracy_grid(scores: dict[str, ProbeScores]) -> Grid:
 def effect_grid(effects: HeadEffects) -> Grid:
     reach = float(effects.effect.abs().max()) or 1.0
     title, unit = "Heads that move the answer", "change in log P(yes) - log P(no)"
-    return Grid(title, unit, "+.3f", {"": effects.effect}, -reach, reach, _spread(DIVERGING), [effects.about])
+    return Grid(
+        title,
+        unit,
+        "+.3f",
+        {"": effects.beyond_rounding},
+        -reach,
+        reach,
+        _spread(DIVERGING),
+        [effects.about, *(f"{each}, and drawn as 0" for each in effects.caveats)],
+    )
 
 
 def fit_grid(ict: ICT, show: str) -> Grid:

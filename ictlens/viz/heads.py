@@ -1,6 +1,8 @@
 """Maps of heads, and one head up close."""
 
 from collections.abc import Sequence
+from functools import singledispatch
+from typing import Any
 
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
@@ -27,19 +29,8 @@ def head_heatmap(
             output, or the `agreement` (cosine) of the two levels' shifts.
         top_k: How many heads to mark.
     """
-    rankers: Sequence[ProbeScores | HeadEffects]
-    if isinstance(fit, ICT):
-        grid, notes = fit_grid(fit, show), [fit.model.name, f"{len(fit.origin.fit_images)} photos"]
-        rankers = [fit.image, fit.object] if len(grid.panels) == 2 else []
-        top_k = fit.setting.top_k if top_k is None and rankers else top_k
-    elif isinstance(fit, ProbeScores | HeadEffects) and show == "accuracy":
-        grid = effect_grid(fit) if isinstance(fit, HeadEffects) else accuracy_grid({"": fit})
-        rankers, notes = [fit], []
-    else:
-        raise InputError(
-            f"head_heatmap draws an ICT, or without show= what train_probes or causal_effects returns; "
-            f"not a {type(fit).__name__}"
-        )
+    grid, rankers, notes, marked = _drawn(fit, show)
+    top_k = marked if top_k is None else top_k
     orders = [each.top_heads for each in rankers] or [lambda top_k: ranked(top_k, grid.panels[""])]
     figure = make_subplots(1, len(orders), subplot_titles=list(grid.panels), shared_yaxes=True, horizontal_spacing=0.04)
     for column, (values, top_heads) in enumerate(zip(grid.panels.values(), orders, strict=True), 1):
@@ -66,6 +57,28 @@ def head_heatmap(
     figure.update_layout(yaxis_title="layer", showlegend=False, coloraxis=scale)
     notes += [*grid.notes, *[f"dots: the top {top_k}"] * bool(top_k)]
     return finish(figure, grid.title, " · ".join(notes), height=min(900, max(340, 170 + 14 * n_layers)))
+
+
+type _Drawn = tuple[Grid, Sequence[ProbeScores | HeadEffects], list[str], int | None]
+"""The panels, what ranks the heads in each, notes, and how many heads to mark by default."""
+
+
+@singledispatch
+def _drawn(scores: Any, show: str) -> _Drawn:
+    if not (isinstance(scores, ProbeScores | HeadEffects) and show == "accuracy"):
+        raise InputError(
+            f"head_heatmap draws an ICT, or without show= what train_probes or causal_effects returns; "
+            f"not a {type(scores).__name__}"
+        )
+    return effect_grid(scores) if isinstance(scores, HeadEffects) else accuracy_grid({"": scores}), [scores], [], None
+
+
+@_drawn.register(ICT)
+def _drawn_fit(fit: ICT, show: str) -> _Drawn:
+    grid, notes = fit_grid(fit, show), [fit.model.name, f"{len(fit.origin.fit_images)} photos"]
+    return (
+        (grid, [fit.image, fit.object], notes, fit.setting.top_k) if len(grid.panels) == 2 else (grid, [], notes, None)
+    )
 
 
 def _hover(grid: Grid, show: str) -> str:

@@ -53,7 +53,7 @@ def attention_on_image(
     model: HookedLVLM, prompt: str, *, image: ImageLike, head: tuple[int, int] | str, at: int | str = -1
 ) -> go.Figure:
     """Where in the photo one head looks from one token: a position, or the end of a word `at` in the prompt."""
-    head, picture = Head.within(head, model.id.shape[:2]), open_image(image)
+    head, picture = Head.within(head, model.cfg.shape[:2]), open_image(image)
     inputs = model.prepare(prompt, image=picture)
     tokens, is_image = model.to_str_tokens(inputs), model.image_token_mask(inputs)[0]
     if isinstance(at, str):

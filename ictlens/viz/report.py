@@ -10,11 +10,12 @@ from ictlens.core.errors import InputError
 from ictlens.core.page import Page, page_kind
 from ictlens.core.records import read_records
 from ictlens.core.tables import Table
+from ictlens.evaluation.belonging import require_made_with, with_caveats
 from ictlens.evaluation.comparison import Comparison
 from ictlens.evaluation.folder_files import ANSWERS, QUESTIONS, QUESTIONS_NAME
 from ictlens.evaluation.results import Results, cell
 from ictlens.methods.ict.fit import ICT
-from ictlens.tasks.answer_files import to_answer
+from ictlens.tasks.replies import to_answer
 from ictlens.viz.grids import SHOWN
 
 type _Path = str | os.PathLike[str]
@@ -32,11 +33,15 @@ def write_report(out: _Path, steering: ICT | _Path, *results: Results | _Path) -
     """Write the page for a fit (or steering file) and any number of results (or their folders).
 
     A folder also gives examples: the questions on which its methods differ most. `out` must be a new file,
-    or an earlier report.
+    or an earlier report. Results of another fit or model are refused.
     """
-    REPORT.check(Path(out), [None if isinstance(steering, ICT) else steering])
-    ict = steering if isinstance(steering, ICT) else ICT.load(steering)
-    loaded = [(each, None) if isinstance(each, Results) else (Results.load(each), Path(each)) for each in results]
+    REPORT.check(Path(out), [each for each in (steering, *results) if isinstance(each, str | os.PathLike)])
+    ict, loaded = ICT.given(steering), []
+    for given in results:
+        folder = None if isinstance(given, Results) else Path(given).parent if Path(given).is_file() else Path(given)
+        each = given if isinstance(given, Results) else Results.load(given)
+        require_made_with(each, ict, f"the results in {folder}" if folder else "the results")
+        loaded.append((with_caveats(each, ict, folder) if folder else each, folder))
     page = Page(f"ICT on {ict.model.name}")
     page.verbatim(repr(ict))
     for each, folder in loaded:
@@ -48,7 +53,8 @@ def write_report(out: _Path, steering: ICT | _Path, *results: Results | _Path) -
     for show in SHOWN:
         page.figure(viz.head_heatmap(ict, show=show))
     page.figure(viz.head_activations(ict, ict.object.top_heads(1)[0]))
-    if trials := ict.tuning.trials:
+    trials = ict.tuning.trials
+    if trials:
         page.heading("Tuning")
         rows = [
             [f"{row['alpha']:g}", str(row["top_k"]), *(cell(row, name) for name in ("accuracy", "auroc", "yes_ratio"))]
@@ -59,7 +65,7 @@ def write_report(out: _Path, steering: ICT | _Path, *results: Results | _Path) -
 
 
 def _results(page: Page, results: Results) -> None:
-    swept = dict.fromkeys(row["benchmark"] for row in results.rows if row["method"].startswith("alpha="))
+    swept = dict.fromkeys(row["benchmark"] for row in results.rows if row.get("swept"))
     for benchmark in swept:
         page.figure(viz.sweep_curves(results, benchmark=benchmark))
     for metric in () if swept else ("accuracy", "auroc", "chair_s"):

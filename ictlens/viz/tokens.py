@@ -1,5 +1,6 @@
 """Figures with a column per token."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import plotly.graph_objects as go
@@ -10,26 +11,28 @@ from torch import Tensor
 from ictlens.core.errors import InputError
 from ictlens.core.images import ImageLike
 from ictlens.core.interventions import FwdHooks
-from ictlens.methods.ict.fit import ICT
 from ictlens.viz.look import BLUES, SERIES, colour_axis, finish, token
+lazy from ictlens.methods.choosing import Fit
 lazy from ictlens.models.hooked import HookedLVLM
 lazy from ictlens.models.inputs import Inputs
 
 
-def image_attention(model: HookedLVLM, prompt: str, *, image: ImageLike, steering: ICT | FwdHooks) -> go.Figure:
+def image_attention(
+    model: HookedLVLM, prompt: str, *, image: ImageLike, steering: Fit | FwdHooks, transfer: bool = False
+) -> go.Figure:
     """Each text token's share of attention on the image, plain and steered (the paper's Figure 5).
 
     The share is the mean over all heads. An `ICT` steers every position here, since at the last token alone it
-    would leave the others as they are; pass `fwd_hooks` for anything else.
+    would leave the others as they are; pass `fwd_hooks` for anything else. `transfer` is as for `ICT.hooks`.
     """
     inputs = model.prepare(prompt, image=image)
     is_image = model.image_token_mask(inputs)[0]
     if not is_image.any():
         raise InputError("attention on the image needs an image")
     start, about = int(is_image.nonzero()[-1]) + 1, "mean of all heads"
-    if isinstance(steering, ICT):
+    if not isinstance(steering, Sequence):
         everywhere = steering.at(positions="all")
-        steering, about = everywhere.hooks(), f"{about} · {everywhere.setting}"
+        steering, about = everywhere.hooks(transfer=transfer), f"{about} · {everywhere.setting}"
     labels = list(map(token, model.to_str_tokens(inputs)[start:]))
     figure = go.Figure()
     for name, hooks, colour in (("plain", [], SERIES[-1]), ("steered", steering, SERIES[0])):

@@ -13,7 +13,7 @@ from ictlens.engine.noise import noised_inputs
 from ictlens.evaluation.evaluate import evaluate
 from ictlens.evaluation.results import Results
 from ictlens.methods.ict.fit import ICT
-from ictlens.methods.registry import Method
+from ictlens.methods.method import Method
 from ictlens.models.geometry import as_seen
 from ictlens.models.hooked import HookedLVLM
 from ictlens.tasks.base import Item
@@ -86,7 +86,9 @@ def _captions(model: HookedLVLM, ict: ICT, image: Path) -> Table:
     alphas = [ict.alpha_for(strength, top_k) for strength in (0, 0.25, 1)]
     methods = [Method(f"alpha={alpha:g}", ict.shift(alpha, top_k=top_k)) for alpha in dict.fromkeys(alphas)]
     item = Item(1, image, "Describe the image.")
-    answers = evaluate(model, [item], methods=methods, max_new_tokens=_CAPTION_TOKENS, progress=False).answers
+    answers = evaluate(
+        model, [item], methods=methods, max_new_tokens=_CAPTION_TOKENS, controls=False, progress=False
+    ).answers
     rows = [[method, replies[item.id]] for (_, method), replies in answers.items()]
     title = f"The first photo, with {top_k} heads per level steered ever harder"
     return Table(title, ["strength", f"first {_CAPTION_TOKENS} tokens"], rows, prose=True)

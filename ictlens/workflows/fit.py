@@ -10,7 +10,7 @@ from ictlens.core.files import resumable
 from ictlens.core.image_files import images_in
 from ictlens.data.boxes import CocoBoxes
 from ictlens.data.coco import load_coco
-from ictlens.data.photos import Photo, pick
+from ictlens.data.photos import Photo
 from ictlens.methods.ict.fit import ICT
 from ictlens.methods.ict.storage import STEERING
 from ictlens.tasks.pope import load_pope, photos_of
@@ -30,6 +30,7 @@ def fit_to_file(
     exclude: Sequence[Path],
     limit: int | None,
     seed: int,
+    boxes_on: Any = None,
     **options: Any,
 ) -> ICT:
     """Fit, save to `out` and return the fit. The files are checked before `load_model` is called.
@@ -42,9 +43,9 @@ def fit_to_file(
     if questions:
         photos = photos_of(load_pope(questions, images))
     else:
-        photos = load_coco(boxes, images) if boxes else [Photo(image) for image in images_in(images)]
-    photos = pick(without_images_of(exclude, photos), limit, seed)
-    finder = CocoBoxes(boxes) if boxes and questions else detector
+        photos = load_coco(boxes, images, boxes_on=boxes_on) if boxes else [Photo(image) for image in images_in(images)]
+    photos = without_images_of(exclude, photos, images, limit=limit, seed=seed)
+    finder = CocoBoxes(boxes, boxes_on=boxes_on) if boxes and questions else detector
     with resumable(out) as checkpoint:
         ict = ICT.fit(load_model(), photos, detector=finder, seed=seed, checkpoint=checkpoint, **options)
         ict.save(out)
@@ -68,7 +69,7 @@ def transfer_to_file(
     """
     STEERING.check(out, [steering, *exclude])
     ict = ICT.load(steering)
-    photos = pick(without_images_of(exclude, map(Photo, images_in(images))), limit, seed)
+    photos = without_images_of(exclude, map(Photo, images_in(images)), images, limit=limit, seed=seed)
     before = head_outputs(load_source(ict.model.name), photos, steering=ict)
     gc.collect()
     carried = transfer(ict, before, head_outputs(load_target(), photos))

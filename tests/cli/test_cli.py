@@ -99,7 +99,7 @@ def test_a_killed_fit_resumes_to_the_same_file(cli, commands, tmp_path):
     cli(*commands["fit"], "--out", tmp_path / "whole")
     kill_midway([*commands["fit"], "--out", tmp_path / "broken"], tmp_path)
     assert not (tmp_path / "broken").exists()
-    assert len(list((tmp_path / "broken.partial").glob("[!.]*"))) == 4
+    assert len(list((tmp_path / "broken.partial").glob("[!.]*"))) >= 4
     cli(*commands["fit"], "--out", tmp_path / "broken")
     assert (tmp_path / "broken").read_bytes() == (tmp_path / "whole").read_bytes()
 

@@ -87,7 +87,7 @@ class Central:
 def writers(commands, model_folder, site, tmp_path, monkeypatch):
     """The arguments of every command that writes, all but --out."""
     monkeypatch.setattr("ictlens.data.fetch.Sources", lambda: site.sources)
-    monkeypatch.setattr("ictlens.workflows.reproduction.run.load_detector", lambda name: Central())
+    monkeypatch.setattr("ictlens.workflows.reproduction.run.load_detector", lambda name, device: Central())
     monkeypatch.setattr("ictlens.workflows.reproduction.paper.LATENCY_TOKENS", (1, 2, 3))
     given, model = tmp_path / "given.safetensors", ["--model", model_folder]
     images = ["--images", tmp_path / "a" / "images", "--limit", 6]

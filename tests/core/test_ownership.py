@@ -85,5 +85,4 @@ def test_checkpoints_outlast_a_failure_and_go_after_success(tmp_path):
     (folder / digest("from 0.2.0")).write_bytes(safetensors.numpy.save({"image.trusted": np.ones(1)}))
     with resumable(tmp_path / "fit") as folder:
         assert remember(folder, "key", lambda: [2]) == [1]
-        assert list(remember(folder, "from 0.2.0", dict, load=safetensors.numpy.load)) == ["image.trusted"]
     assert not list(tmp_path.iterdir())

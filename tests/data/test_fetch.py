@@ -142,7 +142,7 @@ class Central:
 def test_reproduce_runs_to_the_end_and_resumes(site, cli, tmp_path, monkeypatch, photos, kind):
     site.fetch()
     write_mme(tmp_path / "data" / "mme", PRESETS["paper"])
-    monkeypatch.setattr("ictlens.workflows.reproduction.run.load_detector", lambda name: Central())
+    monkeypatch.setattr("ictlens.workflows.reproduction.run.load_detector", lambda name, device: Central())
     if kind == "llava":
         tiny.save(tiny.build(kind), tmp_path / "model")
     else:

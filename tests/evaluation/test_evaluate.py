@@ -79,7 +79,7 @@ def test_ict_always_comes_with_its_controls(model, ict, questions):
         "yes-bias",
         "random-shift",
     ]
-    assert [row["method"] for row in run(model, questions[:2], methods=["vcd"]).rows] == ["vcd"]
+    assert [row["method"] for row in run(model, questions[:2], methods=["vcd"], controls=False).rows] == ["vcd"]
 
 
 def test_sampling_gives_a_mean_and_spread_and_decodings_compose_with_ict(model, ict, questions, tmp_path):
@@ -118,19 +118,26 @@ def test_photos_that_the_steering_has_seen_are_left_out_under_any_name(model, ic
     assert run(model, seen, steering=ict, protocol="paper").rows[0]["n"] == len(seen)
 
 
-def test_a_coco_photo_is_known_by_its_id_in_another_release(model, tmp_path):
+def test_a_coco_id_counts_only_where_a_picture_is_not_known(model, tmp_path):
     ict = ICT.fit(model, write_coco(tmp_path / "2017", 4, name="{:012}.png"), progress=False)
-    later = write_coco(tmp_path / "2014", 6, seed=5, name="COCO_val2014_{:012}.jpg")
-    assert run(model, build_questions(later), steering=ict).rows[0]["images"] == 2
+    later = build_questions(write_coco(tmp_path / "2014", 6, seed=5, name="COCO_val2014_{:012}.jpg"))
+    assert run(model, later, steering=ict).rows[0]["images"] == 6
+    names = ("fit_images", "tuning_images")
+    unseen = {name: tuple(replace(each, picture=None) for each in getattr(ict.origin, name)) for name in names}
+    assert run(model, later, steering=replace(ict, origin=replace(ict.origin, **unseen))).rows[0]["images"] == 2
 
 
 def test_the_steerings_prompt_and_preprocessing_are_followed(model, photos, questions, tmp_path):
     padding = HookedLVLM(model.hf_model, model.processor, pad=True)
     ict = ICT.fit(padding, photos, prompt="llava", progress=False)
-    followed = run(model, questions, methods=["plain"], steering=ict).rows
-    assert followed == run(padding, questions, prompt="llava").rows
-    assert followed != run(model, questions, prompt="llava").rows
-    assert followed != run(padding, questions).rows
+
+    def scores(model, **options):
+        return [{**row, "notes": None} for row in run(model, questions, methods=["plain"], **options).rows]
+
+    followed = scores(model, steering=ict)
+    assert followed == scores(padding, prompt="llava")
+    assert followed != scores(model, prompt="llava")
+    assert followed != scores(padding)
 
 
 def test_a_rerun_reads_its_answers_back_and_adds_to_the_results(model, ict, questions, tmp_path, monkeypatch):
@@ -186,7 +193,7 @@ def test_running_out_of_memory_halves_the_pass_and_goes_on(model, ict, questions
     ("options", "cause"),
     [
         ({"methods": ["magic"]}, "unknown method"),
-        ({"methods": ["yes-bias"]}, "needs fitted steering"),
+        ({"methods": ["ict-image"]}, "needs fitted steering"),
         ({"methods": ["vcd+opera"]}, "beam search"),
         ({"methods": [Method("Plain"), "plain"]}, "same name"),
         ({"protocol": "mine"}, "unknown protocol"),

@@ -21,9 +21,10 @@ from ictlens import ICT, InputError, Photo, Recipe, build_questions, evaluate, n
 from ictlens.core.images import Box, painted
 from ictlens.data.photos import identify
 from ictlens.engine.prefix import PrefixPath
+from ictlens.methods.baselines import best_bias
 from ictlens.methods.ict.recipe import RECIPES
 from ictlens.methods.ict.split import split
-from ictlens.methods.ict.tuning import best_bias, tune
+from ictlens.methods.ict.tuning import tune
 from ictlens.tasks.pope import ask_about
 
 PROMPT = "Is there a cat in the image?"
@@ -268,7 +269,7 @@ def test_a_damaged_foreign_or_newer_file_is_refused(ict, tmp_path):
 
 
 def test_questions_with_no_boxes_need_a_detector(model, photos, monkeypatch):
-    def refuse(name):
+    def refuse(name, device):
         raise InputError(f"asked for {name}")
 
     monkeypatch.setattr("ictlens.methods.ict.split.load_detector", refuse)

@@ -78,7 +78,10 @@ def test_hooks_hold_what_their_names_say(family, photo):
         close(block.mlp.act_fn(cache["pre", layer]) * cache["pre_linear", layer], cache["post", layer])
         close(at["resid_pre"] + cache["attn_out", layer], cache["resid_mid", layer])
         close(cache["resid_mid", layer] + cache["mlp_out", layer], cache["resid_post", layer])
-    close(cache["hook_image_embed"], cache["resid_pre", 0][family.image_token_mask(PROMPT, image=photo)])
+    close(
+        cache["hook_image_embed"][:, : family.cfg.d_model],
+        cache["resid_pre", 0][family.image_token_mask(PROMPT, image=photo)],
+    )
     close(cache["hook_unembed"], logits)
 
 

@@ -176,13 +176,14 @@ def test_to_and_parameters_reach_the_model(model, photo):
     assert model.cfg.dtype == model(SHORT, image=photo).dtype == torch.float64
 
 
-def test_only_a_layer_whose_pattern_is_asked_for_leaves_sdpa(model, monkeypatch):
+def test_only_a_layer_whose_pattern_is_edited_leaves_sdpa(model, monkeypatch):
     calls, fused = [], torch.nn.functional.scaled_dot_product_attention
     monkeypatch.setattr(
         attention.torch.nn.functional, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or fused(*a, **k)
     )
-    model.run_with_cache(SHORT)
     model.run_with_cache(SHORT, names_filter=["blocks.1.attn.hook_pattern", "blocks.0.attn.hook_rot_q"])
+    assert len(calls) == 3
+    model.run_with_hooks(SHORT, fwd_hooks=[("blocks.1.attn.hook_pattern", lambda pattern, hook: pattern / 2)])
     assert len(calls) == 3 + 2
 
 
@@ -245,7 +246,7 @@ def test_a_shift_from_caches_is_refused_by_another_model(model, photo):
     close(shift.vectors[1], (caches[0]["z", 1] - caches[1]["z", 1])[0, -1])
     with pytest.raises(InputError, match="another model"):
         tiny.build("idefics3", seed=1).run_with_hooks(SHORT, fwd_hooks=shift.hooks())
-    rounded = HookedLVLM(copy.deepcopy(model.hf_model).bfloat16(), model.processor)
+    rounded = HookedLVLM(copy.deepcopy(model.hf_model).bfloat16(), model.processor, tiling=model.prompter.tiling)
     assert rounded.run_with_hooks(SHORT, fwd_hooks=shift.hooks()).dtype == torch.bfloat16
 
 

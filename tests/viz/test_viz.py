@@ -46,7 +46,8 @@ def test_the_radar_closes_each_methods_ring():
 
 
 @pytest.mark.parametrize(
-    ("low", "high", "words"), [(0.01, 0.1, "above"), (-0.1, -0.01, "below"), (0, 0.1, "not distinguishable from")]
+    ("low", "high", "words"),
+    [(0.01, 0.1, "better than"), (-0.1, -0.01, "worse than"), (0, 0.1, "not distinguishable from")],
 )
 def test_a_loss_is_said_as_plainly_as_a_gain(low, high, words):
     gap = {"accuracy_vs_plain": 0.05, "accuracy_vs_plain_low": low, "accuracy_vs_plain_high": high}

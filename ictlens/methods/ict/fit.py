@@ -5,23 +5,28 @@ import operator
 import os
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from tempfile import TemporaryDirectory
+from typing import Any, Literal, cast
 
-from ictlens.core.errors import InputError
-from ictlens.core.heads import ModelId
-from ictlens.core.interventions import FwdHooks, Positions, Shift, check_positions
+from ictlens.core.errors import InputError, check_choice
+from ictlens.core.files import check_checkpoints, digest
+from ictlens.core.interventions import FwdHooks, Intervention
+from ictlens.core.model_id import ModelId
 from ictlens.core.processes import from_main
+from ictlens.core.provenance import Provenance
+from ictlens.core.shift import Shift
 from ictlens.core.shipped import or_shipped
 from ictlens.methods.ict import storage
-from ictlens.methods.ict.levels import LEVELS, Level, Origin, Setting, Tuning
+from ictlens.methods.ict.levels import LEVELS, Level, Origin, Positions, Setting, Tuning
 from ictlens.methods.ict.recipe import RECIPES, Recipe
 from ictlens.methods.plus.readout import Plus
 from ictlens.tasks.yesno import check_prompt
 lazy from ictlens.data.boxes import Detector
-lazy from ictlens.methods.ict.pairs import collect
-lazy from ictlens.methods.ict.split import fit_level, split
+lazy from ictlens.methods.ict.pairs import gather, pairs_of
+lazy from ictlens.methods.ict.probing import fit_level
+lazy from ictlens.methods.ict.split import split
 lazy from ictlens.methods.ict.tuning import tune
 lazy from ictlens.methods.plus.training import fit_plus, yes_direction
 lazy from ictlens.models.hooked import HookedLVLM
@@ -90,20 +95,20 @@ class ICT:
         recipe = RECIPES[recipe] if isinstance(recipe, str) else recipe
         grid = _checked(grid, model.cfg.n_layers * model.cfg.n_heads if recipe.site == "z" else None)
         check_prompt(prompt)
-        check_positions(positions)
+        check_choice("positions", positions, Positions)
         path, folder = model.shared_prefix(), None if checkpoint is None else Path(checkpoint)
+        if folder:
+            check_checkpoints(folder)
         data = split(
-            photos, detector=detector, recipe=recipe, holdout=holdout, prompt=prompt, seed=seed, progress=progress
+            photos,
+            detector=detector,
+            recipe=recipe,
+            holdout=holdout,
+            prompt=prompt,
+            seed=seed,
+            progress=progress,
+            device=model.cfg.device,
         )
-
-        direction = yes_direction(path)
-        pairs, readings = collect(
-            path, data.subjects, recipe=recipe, seed=seed, direction=direction, checkpoint=folder, progress=progress
-        )
-        image, object_ = from_main(
-            lambda: [fit_level(pairs.pop(name), recipe=recipe, seed=seed, estimator=estimator) for name in LEVELS]
-        )
-        unseen = image.n_pairs - object_.n_pairs - data.skipped["objects with no box"]
         origin = Origin(
             recipe,
             prompt,
@@ -112,11 +117,26 @@ class ICT:
             data.boxes,
             fit_images=tuple(subject.id for subject in data.subjects),
             tuning_images=tuple(data.ids[photo.image] for photo in data.held_back),
-            skipped=dict(data.skipped + Counter({"objects outside the model's view": unseen})),
+            skipped={},
+            image_settings=model.prompter.image_settings,
         )
+        model_id, direction = model.id, yes_direction(path)
+        with TemporaryDirectory(prefix="ictlens-") as spare:
+            options: dict[str, Any] = {"recipe": recipe, "seed": seed}
+            store = gather(
+                path, data.subjects, folder or Path(spare), direction=direction, progress=progress, **options
+            )
+            image, object_ = from_main(
+                lambda: [
+                    fit_level(pairs_of(store, name, data.subjects), estimator=estimator, **options) for name in LEVELS
+                ]
+            )
+            lessons = [lesson for subject in data.subjects for lesson in subject.lessons]
+            plus = from_main(lambda: fit_plus(store, lessons, direction, origin.provenance(model_id)))
+        unseen = image.n_pairs - object_.n_pairs - data.skipped["objects with no box"]
+        origin = replace(origin, skipped=dict(data.skipped + Counter({"objects outside the model's view": unseen})))
         off = Setting(0.0, 0.0, image.head_counts[0], positions)
-        ict = cls(image, object_, off, model.id, origin)
-        plus = from_main(lambda: fit_plus(readings, direction, model.id, origin.seen) if readings else None)
+        ict = cls(image, object_, off, model_id, origin)
 
         candidates = {setting: replace(ict, setting=setting).shift() for setting in [off, *ict.grid(grid)]}
         questions = data.tuning_questions(recipe.objects_per_photo, seed)
@@ -124,6 +144,25 @@ class ICT:
             path, questions, data.ids, candidates, plus=plus, prompt=prompt, checkpoint=folder, progress=progress
         )
         return replace(ict, setting=setting, tuning=tuning, plus=plus)
+
+    @property
+    def provenance(self) -> Provenance:
+        """The model, preprocessing, prompt and photos that it was fitted with."""
+        return self.origin.provenance(self.model)
+
+    @property
+    def fit_digest(self) -> str:
+        """A short hash of what it learned, whatever its setting."""
+        return digest([Shift(getattr(self, level).shift).digest for level in LEVELS])[:16]
+
+    @property
+    def digest(self) -> str:
+        """A short hash of what it learned and of its setting."""
+        return digest(self.shift(1, 1, 1).digest, asdict(self.setting), self.tuning.yes_bias)[:16]
+
+    def as_intervention(self) -> Intervention:
+        """What `Method(name, ict)` steers with."""
+        return self.shift()
 
     def require_plus(self) -> Plus:
         """`plus`, or an error that says why there is none."""
@@ -180,13 +219,16 @@ class ICT:
     ) -> Shift:
         """alpha x the image-level shift plus beta x the object-level one, each on its own `top_k` heads.
 
-        Arguments are as for `at`. Only the model that it was fitted on accepts the result; with `transfer`,
-        any of the same shape does.
+        Arguments are as for `at`. Only the model that it was fitted on accepts the result, and only if it
+        prepares images as the fit did. With `transfer`, any model of the same shape does.
         """
         setting = self.at(alpha, beta, top_k, positions=positions).setting
-        about = (setting.positions, None if transfer else self.model, self.origin.recipe.site, self.origin.seen)
+        made_from = self.provenance.for_any_model() if transfer else self.provenance
         image, object_ = (
-            Shift(level.shift, *about).keep(level.top_heads(setting.top_k)) for level in (self.image, self.object)
+            Shift.made_from(made_from, level.shift, setting.positions, self.origin.recipe.site).keep(
+                level.top_heads(setting.top_k)
+            )
+            for level in (self.image, self.object)
         )
         return setting.alpha * image + setting.beta * object_
 
@@ -203,7 +245,7 @@ class ICT:
         return self.shift(alpha, beta, top_k, positions=positions, transfer=transfer).hooks()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file. An existing one is replaced only once the new one is whole."""
+        """Write a safetensors file. Only a steering file is ever replaced, and only once the new one is whole."""
         storage.write(Path(path), vars(self))
 
     @classmethod
@@ -213,6 +255,11 @@ class ICT:
         It needs no model.
         """
         return cls(**storage.read(or_shipped(path, "steering.safetensors")))
+
+    @classmethod
+    def given(cls, fit: ICT | str | os.PathLike[str]) -> ICT:
+        """The fit itself, or the one in a file or of a shipped name."""
+        return fit if isinstance(fit, cls) else cls.load(cast(str, fit))
 
     def __repr__(self) -> str:
         origin, tuning = self.origin, self.tuning

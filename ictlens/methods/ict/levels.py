@@ -2,19 +2,24 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ictlens.analysis.probes import ProbeScores
+from ictlens.core.errors import check_choice
 from ictlens.core.heads import Head
-from ictlens.core.interventions import Positions
+from ictlens.core.model_id import ModelId
 from ictlens.core.photo_ids import ImageId
+from ictlens.core.provenance import Provenance
 from ictlens.methods.ict.recipe import Recipe
 
 LEVELS = ("image", "object")
+
+type Positions = Literal["last", "all"]
+"""`last`: the last prompt token and every generated one. `all`: every position, the image's too."""
 
 _HEAD_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4)  # the paper's K, of LLaVA's 1,024 heads
 
@@ -28,7 +33,7 @@ class Level(ProbeScores):
     norm: Float[Tensor, "layer head"]
     """Root-mean-square length of each head's trusted output: the scale that a shift is judged against."""
     trusted: Float[Tensor, "sample layer head d_head"]
-    """A few pairs' activations, in float16, for looking at a head without the model."""
+    """A few pairs' activations, in float16 if they fit, for looking at a head without the model."""
     untrusted: Float[Tensor, "sample layer head d_head"]
     sample: tuple[str, ...]
     """The image file of each of those pairs."""
@@ -64,6 +69,9 @@ class Setting:
     """Heads per level."""
     positions: Positions = "last"
 
+    def __post_init__(self) -> None:
+        check_choice("positions", self.positions, Positions)
+
     @property
     def steers(self) -> bool:
         return bool(self.alpha or self.beta)
@@ -92,6 +100,12 @@ class Origin:
     """How many photos or objects were passed over, by reason."""
     transferred_from: str | None = None
     """The model that the shifts were measured on, if `transfer` carried them to this one."""
+    image_settings: dict[str, Any] = field(default_factory=dict, repr=False)
+    """The image processor's sizes and other settings."""
+
+    def provenance(self, model: ModelId) -> Provenance:
+        """All this about a fit on `model`, as one value."""
+        return Provenance(model, {**self.preprocessing, **self.image_settings}, self.prompt, self.seen)
 
     @cached_property
     def seen(self) -> frozenset[ImageId]:

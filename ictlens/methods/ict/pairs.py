@@ -7,22 +7,21 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
-import safetensors.torch
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
-from ictlens.core.files import remember
+from ictlens.core.files import digest
 from ictlens.core.images import Box
-from ictlens.core.interventions import Shift
 from ictlens.core.photo_ids import ImageId
-from ictlens.core.processes import shared_out
+from ictlens.core.row_store import Layered, RowStore
+from ictlens.core.runner import run
+from ictlens.core.shift import Shift
 from ictlens.data.photos import Photo
 from ictlens.engine.prefix import PrefixPath, Suffix
 from ictlens.engine.scene import Scene
 from ictlens.methods.ict.recipe import Recipe
 from ictlens.methods.plus.prompts import Lesson
-from ictlens.methods.plus.training import Readings, read_lessons
+from ictlens.methods.plus.training import read_lessons
 from ictlens.tasks.pope import ask_about
 
 WHAT_IS_IT = "What is it in the image?"
@@ -51,43 +50,46 @@ class Subject:
 class Pairs:
     """One level's activations."""
 
-    trusted: Float[Tensor, "pair layer head d_head"]
-    untrusted: Float[Tensor, "pair layer head d_head"]
+    trusted: Layered
+    """[pair, layer, head, d_head]."""
+    untrusted: Layered
     images: list[ImageId]
 
 
-def collect(
+def gather(
     path: PrefixPath,
     subjects: Sequence[Subject],
+    folder: Path,
     *,
     recipe: Recipe,
     seed: int,
     direction: Shift | None = None,
-    checkpoint: Path | None = None,
     progress: bool = False,
-) -> tuple[dict[str, Pairs], Readings | None]:
-    """The pairs of both levels, and given the `direction` that `ict-plus` writes in, what it learns from.
+) -> RowStore:
+    """Both levels' pairs, written to `folder` as they come; an earlier run's are read back.
 
-    An object that has no box in the model's view gives no object-level pair.
+    Given the `direction` that `ict-plus` writes in, the store also holds what that learns from. An object that has
+    no box in the model's view gives no object-level pair.
     """
+    wanted = [
+        [each.id.digest, each.present, each.absent, [lesson.text for lesson in each.lessons] if direction else []]
+        for each in subjects
+    ]
+    store = RowStore(folder, f"{digest(path.provenance.exact_digest, asdict(recipe), seed, wanted)}.")
+    store.begin({})
 
     def one(subject: Subject) -> dict[str, Tensor]:
-        lessons = [lesson.text for lesson in subject.lessons] if direction else []
-        key = [path.signature, asdict(recipe), seed, subject.id.digest, subject.present, subject.absent, lessons]
-        work = partial(path.within_memory, partial(_collect_one, path, subject, recipe, seed, direction))
-        return remember(checkpoint, key, work, dump=safetensors.torch.save, load=safetensors.torch.load)
+        return path.within_memory(partial(_read_photo, path, subject, recipe, seed, direction))
 
-    rows = list(shared_out(one, subjects, "Collecting", progress=progress))
+    run(subjects, one, store, "Collecting", progress=progress)
+    return store
 
-    def joined(name: str) -> Tensor:
-        return torch.cat([row.pop(name) for row in rows if name in row])
 
-    levels = {}
-    for level in ("image", "object"):
-        images = [subject.id for subject, row in zip(subjects, rows, strict=True) for _ in row[f"{level}.trusted"]]
-        levels[level] = Pairs(joined(f"{level}.trusted"), joined(f"{level}.untrusted"), images)
-    lessons = [lesson for subject in subjects for lesson in subject.lessons]
-    return levels, Readings(lessons, *map(joined, ("z", "margin", "slope"))) if direction and lessons else None
+def pairs_of(store: RowStore, level: str, subjects: Sequence[Subject]) -> Pairs:
+    """One level's part of what `gather` stored."""
+    counts = [unit[f"{level}.trusted"] for unit in store.counts]
+    images = [subject.id for subject, count in zip(subjects, counts, strict=True) for _ in range(count)]
+    return Pairs(store.layered(f"{level}.trusted"), store.layered(f"{level}.untrusted"), images)
 
 
 def _plan(scene: Scene, subject: Subject, recipe: Recipe) -> dict[str, list[tuple[_Reading, _Reading]]]:
@@ -106,7 +108,7 @@ def _plan(scene: Scene, subject: Subject, recipe: Recipe) -> dict[str, list[tupl
     return {"image": image, "object": objects}
 
 
-def _collect_one(
+def _read_photo(
     path: PrefixPath, subject: Subject, recipe: Recipe, seed: int, direction: Shift | None
 ) -> dict[str, Tensor]:
     scene = Scene(path, subject.photo.image, seed=seed)

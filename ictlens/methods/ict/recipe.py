@@ -5,7 +5,6 @@ from typing import Literal, get_args
 
 from ictlens.core.corruption import Corruption, check_noise_step
 from ictlens.core.errors import InputError
-from ictlens.core.heads import Site
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Recipe:
     probe: Literal["svm", "logistic"] = "svm"
     scale: Literal["raw", "spread"] = "raw"
     """The mean difference as it is, or its direction times the spread along it."""
-    site: Site = "z"
+    site: Literal["z", "attn_out"] = "z"
     """Heads before the output projection, or slices of 32 channels after it."""
     noise_step: int = 999
     objects_per_photo: int = 3

@@ -10,15 +10,17 @@ from torch import Tensor
 
 from ictlens.analysis.similarity import FEWEST_ROWS, best_pairing, cka, ridge
 from ictlens.core.errors import InputError
-from ictlens.core.heads import ModelId
+from ictlens.core.model_id import ModelId
 from ictlens.core.photo_ids import ImageId
 from ictlens.core.progress import track
+from ictlens.core.provenance import Provenance
 from ictlens.data.lexicon import Lexicon
 from ictlens.data.photos import identify
 from ictlens.engine.scene import Scene
 from ictlens.methods.ict.fit import ICT
 from ictlens.methods.ict.levels import Level, Tuning
 from ictlens.methods.ict.pairs import WHAT_IS_IT
+from ictlens.methods.ict.probing import compact
 from ictlens.methods.ict.split import as_photos
 lazy from ictlens.models.hooked import HookedLVLM
 
@@ -35,6 +37,7 @@ class HeadOutputs:
     model: ModelId
     preprocessing: dict[str, bool]
     images: tuple[ImageId, ...]
+    image_settings: dict[str, Any]
 
 
 def head_outputs(model: HookedLVLM, photos: Any, *, steering: ICT | None = None, progress: bool = True) -> HeadOutputs:
@@ -53,7 +56,13 @@ def head_outputs(model: HookedLVLM, photos: Any, *, steering: ICT | None = None,
     for image in track(images, "Reading heads", show=progress):
         chosen = random.Random(ids[image].digest).sample(names, _TEXTS_PER_PHOTO)
         rows.append(Scene(path, image, seed=0).clean.read([path.suffix(WHAT_IS_IT, name) for name in chosen]))
-    return HeadOutputs(torch.cat(rows), model.id, path.prompter.preprocessing, tuple(ids[image] for image in images))
+    return HeadOutputs(
+        torch.cat(rows),
+        model.id,
+        path.prompter.preprocessing,
+        tuple(ids[image] for image in images),
+        path.prompter.image_settings,
+    )
 
 
 def transfer(steering: ICT, source: HeadOutputs, target: HeadOutputs) -> ICT:
@@ -65,6 +74,8 @@ def transfer(steering: ICT, source: HeadOutputs, target: HeadOutputs) -> ICT:
     applies the shifts unchanged instead.
     """
     _require_source(steering, source.model)
+    read_with = Provenance(preprocessing=source.preprocessing | source.image_settings)
+    steering.provenance.require(read_with, "the steering", remedy="pass steering= to the source's head_outputs")
     if [image.digest for image in source.images] != [image.digest for image in target.images]:
         raise InputError("the two models must be read on the same photos")
     x, y = (side.z.flatten(1, 2).transpose(0, 1) for side in (source, target))
@@ -81,6 +92,7 @@ def transfer(steering: ICT, source: HeadOutputs, target: HeadOutputs) -> ICT:
         replace(
             origin,
             preprocessing=target.preprocessing,
+            image_settings=target.image_settings,
             tuning_images=tuple(dict.fromkeys((*origin.tuning_images, *target.images))),
             transferred_from=steering.model.name,
         ),
@@ -89,8 +101,8 @@ def transfer(steering: ICT, source: HeadOutputs, target: HeadOutputs) -> ICT:
 
 
 def _require_source(steering: ICT, source: ModelId) -> None:
-    if not steering.model.matches(source):
-        raise InputError(f"the steering was fitted on {steering.model}, but the source is {source}")
+    if cause := steering.model.difference(source):
+        raise InputError(f"the steering was fitted on {steering.model}, but the source is {source}: {cause}")
     if steering.origin.recipe.site != "z":
         raise InputError("only shifts of hook_z can be mapped, and this recipe shifts slices of the attention output")
 
@@ -120,6 +132,6 @@ def _carried(
         margin=scores(level.margin),
         shift=vectors(level.shift[None])[0],
         norm=target.z.float().square().sum(-1).mean(0).sqrt(),
-        trusted=(vectors(level.trusted - before) + after).half(),
-        untrusted=(vectors(level.untrusted - before) + after).half(),
+        trusted=compact(vectors(level.trusted - before) + after),
+        untrusted=compact(vectors(level.untrusted - before) + after),
     )

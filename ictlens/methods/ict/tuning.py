@@ -6,18 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 from jaxtyping import Bool
 
 from ictlens.core.answers import Answer
-from ictlens.core.files import remember
-from ictlens.core.interventions import Intervention, Shift
+from ictlens.core.interventions import Intervention
 from ictlens.core.photo_ids import ImageId
-from ictlens.core.processes import shared_out
+from ictlens.core.runner import JsonStore, run
+from ictlens.core.shift import Shift
 from ictlens.engine.prefix import PrefixPath
 from ictlens.engine.scene import Scene
 from ictlens.engine.stepwise import Stepwise
+from ictlens.methods.baselines import best_bias
 from ictlens.methods.ict.levels import Setting, Tuning
 from ictlens.methods.plus.readout import Plus
 from ictlens.tasks.yesno import Question, YesNoScorer
@@ -57,15 +59,15 @@ def tune(
             for which in range(len(shifts))
         ]
 
-    shared_key = [path.signature, [shift.digest for shift in shifts]]
+    prompts = {image: [question.prompt(prompt) for question in group] for image, group in by_image.items()}
+    shared = [path.provenance.exact_digest, [cast(Any, shift).digest for shift in shifts]]
+    store = JsonStore(checkpoint, [[shared, ids[image].digest, texts] for image, texts in prompts.items()])
 
     def one(image: Path) -> list[list[tuple[str, float | None]]]:
-        prompts = [question.prompt(prompt) for question in by_image[image]]
-        work = partial(path.within_memory, partial(ask, image, prompts))
-        return remember(checkpoint, [shared_key, ids[image].digest, prompts], work)
+        return path.within_memory(partial(ask, image, prompts[image]))
 
-    what = f"Tuning {len(settings)} settings"
-    photos = shared_out(one, list(by_image), what, progress=progress)
+    run(list(prompts), one, store, f"Tuning {len(settings)} settings", progress=progress)
+    photos = store.results()
     answers = [[Answer(*reply) for photo in replies for reply in photo] for replies in zip(*photos, strict=True)]
     asked = [question for group in by_image.values() for question in group]
     scorers = [YesNoScorer(asked, replies) for replies in answers]
@@ -83,17 +85,3 @@ def _clearly_better(right: Bool[np.ndarray, "question"], baseline: Bool[np.ndarr
     """A sign test at two standard errors. On few photos, one lucky answer could else pick a ruinous setting."""
     gained, lost = int((right & ~baseline).sum()), int((baseline & ~right).sum())
     return gained - lost > 2 * math.sqrt(gained + lost)
-
-
-def best_bias(margins: Sequence[float], labels: Sequence[bool]) -> float:
-    """The number b for which "yes if margin + b > 0" is most often right; the smallest such in size.
-
-    >>> best_bias([-3.0, -2.0, -1.0, 1.0], [False, False, True, True])
-    1.5
-    """
-    values, truth = np.array(margins), np.array(labels, dtype=bool)
-    distinct = np.unique(values)
-    thresholds = np.concatenate([[0, distinct[0] - 1, distinct[-1] + 1], (distinct[1:] + distinct[:-1]) / 2])
-    thresholds = thresholds[np.abs(thresholds).argsort(kind="stable")]
-    below = [np.sort(values[side]).searchsorted(thresholds, "right") for side in (~truth, truth)]
-    return 0.0 - float(thresholds[(below[0] - below[1]).argmax()])

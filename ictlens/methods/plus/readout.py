@@ -1,21 +1,30 @@
 """The fitted `ict-plus`, and its hook functions."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from ictlens.core.errors import InputError
 from ictlens.core.files import digest
-from ictlens.core.heads import Head, ModelId, hook_name
-from ictlens.core.interventions import FittedHook, FwdHooks, Positions, Shift
+from ictlens.core.heads import Head, hook_name
+from ictlens.core.interventions import FittedHook, FwdHooks, Host, Phase
 from ictlens.core.photo_ids import ImageId
+from ictlens.core.provenance import Provenance
+from ictlens.core.shift import Shift
+from ictlens.methods.plus.checking import ObjectCheck
+from ictlens.methods.plus.objects import classes_in
+lazy from ictlens.engine.example import Example
 
 type Kind = Literal["presence", "description", "other"]
 """What a prompt asks for."""
+
+_NO_TRANSFER = "ict-plus cannot be transferred, since its probes read one model's own heads; fit this model afresh"
 
 CORRECTION, PRESENCE, DESCRIPTION = range(3)
 
@@ -53,8 +62,14 @@ class Plus:
         return self.shift.heads
 
     @property
-    def positions(self) -> Positions:
-        return "last"
+    def phases(self) -> frozenset[Phase]:
+        """It acts at the prompt's last token alone."""
+        return frozenset({"last"})
+
+    @property
+    def provenance(self) -> Provenance:
+        """The model, preprocessing and photos of its fit."""
+        return self.shift.provenance
 
     @property
     def seen(self) -> frozenset[ImageId]:
@@ -64,21 +79,34 @@ class Plus:
     def digest(self) -> str:
         return digest(self.shift.digest, Shift(self.weights.flatten(2)).digest, self.bias.tolist())[:16]
 
-    def check(self, model: ModelId) -> None:
-        """Refuse a model that this was not fitted on."""
-        self.shift.check(model)
+    def check(self, host: Host) -> None:
+        """Refuse a model that this was not fitted on, or that prepares images otherwise."""
+        if self.shift.model:
+            Provenance(self.shift.model).require(host.provenance, "ict-plus", remedy=_NO_TRANSFER)
+        self.shift.check(host)
+
+    def transferred(self) -> NoReturn:
+        """Always an error: its probes read one model's own heads."""
+        raise InputError(_NO_TRANSFER)
+
+    def check_for(self, example: Example) -> ObjectCheck | None:
+        """The check on the reply, if the prompt asks for a description."""
+        if example.yes_no:
+            return None
+        (scores,) = self.scores(example.scene.clean.read([example.scene.path.suffix(example.prompt)]))
+        return ObjectCheck(self, classes_in(example.prompt)) if scores[DESCRIPTION] > 0 else None
 
     def scores(self, z: Float[Tensor, "row layer head d_head"]) -> Float[Tensor, "row 3"]:
         """What the three probes make of activations at the last prompt token."""
         return z.flatten(1).float() @ self.weights.flatten(0, 2) + self.bias
 
-    def hooks(self) -> FwdHooks:
+    def hooks(self, *, transfer: bool = False) -> FwdHooks:
         """`fwd_hooks` that correct the answer to "Is there a ...?" within the model's one forward pass.
 
         They change nothing on any other prompt, on one with no image, or at a generated token. Captions are
-        checked by `ask` and `evaluate`, which put questions on the side.
+        checked by `ask` and `evaluate`, which put questions on the side. `transfer=True` is refused.
         """
-        return self._hooks(_prompt_end)
+        return self.transferred() if transfer else self._hooks(_prompt_end)
 
     def hooks_at(self, where: Bool[Tensor, "batch pos"]) -> FwdHooks:
         """The same, for one pass in which these positions end prompts about an image."""
@@ -96,20 +124,23 @@ class Plus:
 
 
 def _prompt_end(z: Tensor, hook: Any) -> Bool[Tensor, "#batch pos"] | None:
-    if hasattr(hook, "run"):
-        return hook.run.image_prompt_end(z)
+    if hasattr(hook, "positions"):
+        last = hook.positions.last
+        if z.shape[1] == 1 and not last.any():  # a generated token
+            return None
+        return last & hook.key_positions.image.any(1, keepdim=True)
     # Another library's hook point knows nothing of padding or prompts.
-    return torch.arange(z.shape[1])[None] == z.shape[1] - 1 if z.shape[1] > 1 else None
+    return torch.arange(z.shape[1], device=z.device)[None] == z.shape[1] - 1 if z.shape[1] > 1 else None
 
 
-@dataclass
-class _Pass:
-    """What the layers' hook functions hand on to each other."""
+class _Pass(threading.local):
+    """What the layers' hook functions hand on to each other, in each thread."""
 
-    plus: Plus
-    locate: Where
     where: Bool[Tensor, "batch pos"] | None = None
-    scores: Float[Tensor, "prompt 3"] = field(init=False)
+    scores: Float[Tensor, "prompt 3"]
+
+    def __init__(self, plus: Plus, locate: Where) -> None:
+        self.plus, self.locate = plus, locate
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -119,8 +150,12 @@ class ReadThenWrite(FittedHook):
     _pass: _Pass
     _layer: int
 
-    def check(self, model: ModelId) -> None:
-        self._pass.plus.check(model)
+    @property
+    def source(self) -> Plus:
+        return self._pass.plus
+
+    def transferred(self) -> NoReturn:
+        self.source.transferred()
 
     def __call__(self, z: Float[Tensor, "batch pos head d_head"], hook: Any = None) -> Tensor | None:
         state, layer, plus = self._pass, self._layer, self._pass.plus

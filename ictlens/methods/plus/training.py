@@ -7,10 +7,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from ictlens.analysis.sparse import Probe, best_heads, sparse_logistic, sparse_ridge
-from ictlens.core.heads import ModelId
-from ictlens.core.interventions import Shift
-from ictlens.core.photo_ids import ImageId
+from ictlens.analysis.sparse import ByLayer, Probe, best_heads, sparse_logistic, sparse_ridge
+from ictlens.core.provenance import Provenance
+from ictlens.core.row_store import RowStore
+from ictlens.core.shift import Shift
 from ictlens.engine.prefix import Prefix, PrefixPath
 from ictlens.methods.plus.prompts import Lesson
 from ictlens.methods.plus.readout import Plus
@@ -28,7 +28,8 @@ class Readings:
     """What the model made of some lessons."""
 
     lessons: Sequence[Lesson]
-    z: Float[Tensor, "lesson layer head d_head"]
+    z: ByLayer
+    """[lesson, layer, head, d_head]."""
     margin: Float[Tensor, "lesson"]
     slope: Float[Tensor, "photo"]
     """How far `yes_direction` moved the margin of each photo's first lesson."""
@@ -42,8 +43,10 @@ def yes_direction(path: PrefixPath) -> Shift:
     wanted = wanted.cpu() * gain(parts.decoder.norm, parts.dtype).float().cpu()
     w_o = matrix(parts.decoder.layers[-1].self_attn.o_proj, parts.dtype).detach().float().cpu()
     gram = w_o @ w_o.T
-    solved = torch.linalg.solve(gram + _DAMPING * gram.diagonal().mean() * torch.eye(len(gram)), w_o @ wanted)
-    vectors = torch.zeros(path.machine.model.id.shape)
+    solved = torch.linalg.solve(
+        gram + _DAMPING * gram.diagonal().mean() * torch.eye(len(gram), device="cpu"), w_o @ wanted
+    )
+    vectors = torch.zeros(path.host.shape, device="cpu")
     vectors[-1] = (solved / solved.norm()).view_as(vectors[-1])
     return Shift(vectors)
 
@@ -54,20 +57,21 @@ def read_lessons(prefix: Prefix, lessons: Sequence[Lesson], direction: Shift) ->
     z, hidden = prefix.read_with_hidden(suffixes)
     length = float(z[0, -1].float().norm()) or 1.0  # a step of the heads' own size, which rounding cannot hide
     up, down = prefix.margins(suffixes[:1], [length * direction, -length * direction])
-    return {"z": z.half(), "margin": prefix.path.margin(hidden), "slope": (up - down) / (2 * length)}
+    return {"z": z, "margin": prefix.path.margin(hidden), "slope": (up - down) / (2 * length)}
 
 
-def fit_plus(readings: Readings, direction: Shift, model: ModelId, seen: frozenset[ImageId]) -> Plus | None:
-    """None if the last layer's heads cannot move the answer."""
+def fit_plus(store: RowStore, lessons: Sequence[Lesson], direction: Shift, made_from: Provenance) -> Plus | None:
+    """From the `read_lessons` in `store`. None if there are none, or the last layer's heads cannot move the answer."""
+    if not lessons:
+        return None
+    readings = Readings(lessons, store.layered("z"), store.mapped("margin").clone(), store.mapped("slope").clone())
     slope = float(readings.slope.mean())
     if not slope > 0:
         return None
     kinds = [lesson.kind for lesson in readings.lessons]
     gates = [_gate(readings.z, torch.tensor([each == kind for each in kinds])) for kind in ("presence", "description")]
     weights, biases = zip(fit_correction(readings), *gates, strict=True)
-    return Plus(
-        torch.stack(weights, -1), torch.tensor(biases), Shift(direction.vectors / slope, model=model, seen=seen)
-    )
+    return Plus(torch.stack(weights, -1), torch.tensor(biases), Shift.made_from(made_from, direction.vectors / slope))
 
 
 def fit_correction(readings: Readings) -> Probe:
@@ -80,6 +84,6 @@ def fit_correction(readings: Readings) -> Probe:
     return odds - said, odds_bias - said_bias
 
 
-def _gate(z: Float[Tensor, "row layer head d_head"], label: Bool[Tensor, "row"]) -> Probe:
+def _gate(z: ByLayer, label: Bool[Tensor, "row"]) -> Probe:
     weight = torch.where(label, 1 / label.sum(), 1 / (~label).sum())
     return sparse_logistic(z, best_heads(z, label, weight, _GATE_HEADS), label, weight, _GATE_PENALTY)

@@ -24,6 +24,17 @@ class Family:
     needs: tuple[str, ...] = ()
     """Inputs that mark image tokens, without which the model would run wrongly and say nothing."""
 
+    def each_image(self, arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """The tower's arguments for a batch, cut into those of each image or tile; left whole if they cannot be."""
+        count = len(arguments["pixel_values"])
+        divisible = all(isinstance(value, Tensor) and value.shape[:1] == (count,) for value in arguments.values())
+        if not divisible or any(each != 1 for each in arguments.get("batch_num_images", ())):
+            return [dict(arguments)]
+        rows = [{name: value[at : at + 1] for name, value in arguments.items()} for at in range(count)]
+        if count > 1 and "pixel_attention_mask" in arguments:  # SmolVLM gives a prompt with no image a row of zeros
+            return [row for row in rows if row["pixel_values"].any()]
+        return rows
+
     def to_views(self, pixels: Mapping[str, Tensor], image_processor: Any) -> Float[Tensor, "view 3 h w"]:
         """One image's `pixel_values` as pictures."""
         values = pixels["pixel_values"]

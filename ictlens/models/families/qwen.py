@@ -25,6 +25,11 @@ def _sizes(pixels: Mapping[str, Tensor], processor: Any) -> dict[str, int]:
 class Patched(Family):
     needs: tuple[str, ...] = ("mm_token_type_ids",)
 
+    def each_image(self, arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
+        grids = arguments["image_grid_thw"]
+        patches = arguments["pixel_values"].split(grids.prod(1).tolist())
+        return [{"pixel_values": each, "image_grid_thw": grid[None]} for each, grid in zip(patches, grids, strict=True)]
+
     def to_views(self, pixels: Mapping[str, Tensor], image_processor: Any) -> Float[Tensor, "view 3 h w"]:
         sizes = _sizes(pixels, image_processor)
         return rearrange(pixels["pixel_values"], f"{_PATCHES} -> t {_PICTURE}", **sizes)[:1]

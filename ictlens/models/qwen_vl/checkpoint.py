@@ -8,6 +8,7 @@ from transformers.utils import cached_file
 
 from ictlens.core.errors import InputError
 from ictlens.core.records import read_json
+from ictlens.models.private import optional_hub_file
 from ictlens.models.qwen_vl.model import QwenVLConfig, QwenVLForConditionalGeneration
 from ictlens.models.qwen_vl.processor import END, TURN_END, TURN_START, QwenVLProcessor
 
@@ -19,7 +20,7 @@ def is_qwen_vl(published: dict[str, Any]) -> bool:
 def prepare(name: str, published: dict[str, Any], hub: dict[str, Any]) -> tuple[Any, QwenVLProcessor, dict[str, Any]]:
     """The model class, the processor, and what that class's `from_pretrained` must be given."""
     config = QwenVLConfig.from_published(published)
-    generation = cached_file(name, "generation_config.json", _raise_exceptions_for_missing_entries=False, **hub)
+    generation = optional_hub_file(name, "generation_config.json", **hub)
     chat_format = read_json(generation).get("chat_format") if generation else None
     chat = chat_format == "chatml" if chat_format else "chat" in Path(name).name.lower()
     processor = QwenVLProcessor.build(str(cached_file(name, "qwen.tiktoken", **hub)), config.vision_config, chat=chat)

@@ -4,12 +4,12 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from transformers import (
+    AutoModel,
     LlavaForConditionalGeneration,
     LlavaModel,
     PreTrainedConfig,
     PreTrainedModel,
     Qwen2Config,
-    Qwen2Model,
 )
 from transformers.configuration_utils import SubConfigSpec
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
@@ -17,6 +17,7 @@ from transformers.core_model_loading import Chunk, WeightConverter, WeightRenami
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ictlens.core.errors import InputError
+from ictlens.models.private import keep_on_one_device
 from ictlens.models.qwen_vl.vision import Visual
 
 
@@ -76,17 +77,20 @@ class QwenVLConfig(PreTrainedConfig):
 
 class QwenVLModel(LlavaModel):
     config: QwenVLConfig  # type: ignore[assignment]
-    _no_split_modules = ["VisualBlock", "Resampler", "Qwen2DecoderLayer"]  # noqa: RUF012
 
     def __init__(self, config: QwenVLConfig) -> None:
         PreTrainedModel.__init__(self, config)
         self.visual = Visual(config.vision_config)
-        self.language_model = Qwen2Model._from_config(config.text_config)
+        self.language_model = AutoModel.from_config(config.text_config)
         self.post_init()
 
     def get_image_features(self, pixel_values: Tensor, **_: Any) -> Any:
         tokens: Any = list(self.visual(pixel_values))
         return BaseModelOutputWithPooling(pooler_output=tokens)
+
+
+# `Visual` holds weights of its own, which would land on another device than its last layer's output.
+keep_on_one_device(QwenVLModel, "Visual", "Qwen2DecoderLayer")
 
 
 class QwenVLForConditionalGeneration(LlavaForConditionalGeneration):

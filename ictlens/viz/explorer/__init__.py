@@ -21,6 +21,7 @@ def explore(
     *,
     photos: ImageLike | Sequence[Any] | Mapping[str, Any] = None,
     prompt: str = "Is there a spoon in the image? Please answer yes or no.",
+    transfer: bool = False,
 ) -> Explorer:
     """A widget to click through a fit's heads; with its model, also to steer by hand and watch the answer.
 
@@ -30,13 +31,20 @@ def explore(
         photos: What to choose from: an image, a folder, a list, or a dict by name. By default, the sample photos.
             More can be uploaded in the widget.
         prompt: The prompt to begin with.
+        transfer: Allow another model of the same shape. Images are then prepared as that model prepares them.
     """
-    ict = ict if isinstance(ict, ICT) else ICT.load(ict)
+    ict = ICT.given(ict)
     if model is None:
         if photos is not None:
             raise InputError("photos can be explored only with a model")
-        return Explorer(ict)
-    return Explorer(ict, Live(model, ict), _named(sample_photos() if photos is None else photos), prompt)
+        return Explorer(ict, transfer=transfer)
+    return Explorer(
+        ict,
+        Live(model, ict, transfer=transfer),
+        _named(sample_photos() if photos is None else photos),
+        prompt,
+        transfer,
+    )
 
 
 def _named(photos: Any) -> dict[str, ImageLike]:

@@ -14,6 +14,8 @@ function h(tag, attributes = {}, ...children) {
   return node;
 }
 
+// The sliders act on the first method.
+const adjustable = (model) => model.get("method") === model.get("about").methods[0];
 const headName = ([layer, head]) => `L${layer}H${head}`;
 const percent = (value) => `${(100 * value).toFixed(1)}%`;
 const shown = (grid, value) => (grid.format.endsWith("%") ? percent(value) : value.toFixed(3));
@@ -119,7 +121,7 @@ function render({ model, el }) {
     const pick = (head, toggling) => (toggling && toggle(head), set("head", head));
     const drawn = Object.keys(grid.panels).filter((name) => !name || !level.value || name === level.value).map((name) =>
       heatmap(grid, name, { first, last, pick, selected: model.get("head"), marked: marked[LEVELS.indexOf(name || level.value)] ?? marked.flat() }));
-    const dots = model.get("method") === "ict" ? "dots: steered heads (shift-click toggles one)" : "dots: the heads that ict-plus reads";
+    const dots = adjustable(model) ? "dots: steered heads (shift-click toggles one)" : `dots: the heads that ${model.get("method")} reads`;
     maps.replaceChildren(h("div", { class: "row" }, drawn), legend(grid), h("small", {}, ["layers down, heads across", dots, ...grid.notes].join(" · ")));
   }
 
@@ -132,7 +134,7 @@ function render({ model, el }) {
       h("figcaption", {}, LEVELS[i]), scatter(each, about.colours),
       h("small", {}, `accuracy ${value("accuracy", LEVELS[i])}, rank ${each.rank}`, h("br"), `shift size ${value("shift", LEVELS[i])}`)));
     panel.replaceChildren(h("div", {},
-      h("div", { class: "row title" }, h("h3", {}, headName(head)), model.get("method") === "ict" && h("label", {}, steered, "steer this head")),
+      h("div", { class: "row title" }, h("h3", {}, headName(head)), adjustable(model) && h("label", {}, steered, "steer this head")),
       h("div", { class: "row" }, sides),
       h("small", {}, "● clean, ✕ corrupted; the shift points right", h("br"), `agreement of levels ${value("agreement")}`, grids.effect && ` · causal effect ${value("effect")}`),
       attention && h("figure", {}, h("figcaption", {}, `${percent(attention.share)} of its attention is on the image`), overlay(model.get("picture"), attention))));
@@ -142,7 +144,7 @@ function render({ model, el }) {
     const output = h("output"), input = h("input", { name, type: "range", min, max, step, oninput: () => set(name, +input.value) });
     watch([name, "method"], () => {
       output.textContent = input.value = model.get(name);
-      input.disabled = model.get("method") !== "ict";
+      input.disabled = !adjustable(model);
     });
     return labelled(text, input, output);
   }
@@ -165,7 +167,7 @@ function render({ model, el }) {
       answers.replaceChildren(...both, ...(error ? [h("p", { class: "error" }, error)] : []));
     });
     const step = 10 ** Math.floor(Math.log10(about.reach / 20)), reach = Math.ceil(about.reach / step) * step;
-    const methods = h("select", {}, options(["ict", ...(about.plus ? ["ict-plus"] : [])].map((name) => [name, name])));
+    const methods = h("select", {}, options(about.methods.map((name) => [name, name])));
     return h("div", { class: "live" }, picture, h("div", {},
       h("div", { class: "row" }, labelled("photo", bound("photo", photos)), labelled("method", bound("method", methods)),
         h("input", { type: "file", accept: "image/*", "aria-label": "upload a photo", onchange: send })),

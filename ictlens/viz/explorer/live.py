@@ -9,9 +9,12 @@ from ictlens.core.answers import Task
 from ictlens.core.heads import Head
 from ictlens.core.images import ImageLike
 from ictlens.core.interventions import Intervention
+from ictlens.core.provenance import Provenance
 from ictlens.engine.scene import Scene
 from ictlens.evaluation.ask import replies
-from ictlens.methods.ict.fit import ICT
+from ictlens.evaluation.preparing import steered_path
+from ictlens.methods.choosing import Fit, judge
+from ictlens.methods.method import Method
 from ictlens.methods.plus.objects import Said
 from ictlens.models.geometry import token_boxes
 from ictlens.viz.photos import attention_density
@@ -23,10 +26,11 @@ _OPEN, _YES_NO = Task(max_new_tokens=32), Task(max_new_tokens=4, yes_no=True)
 class Live:
     """Call `show`, then `ask`; the rest is about that photo and prompt."""
 
-    def __init__(self, model: HookedLVLM, ict: ICT) -> None:
-        ict.model.require(model.id)
-        self._model, self._plus = model, ict.plus
-        self._path = model.shared_prefix(ict.origin.preprocessing)
+    def __init__(self, model: HookedLVLM, steering: Fit, *, transfer: bool) -> None:
+        self._model, self._judge = model, judge(steering, transfer=transfer)
+        # Transferred hooks act on the model as it is, so then the explorer must show that.
+        self._path = model.shared_prefix() if transfer else steered_path(model, [], steering, transfer=False)[0]
+        self._weights = self._path.host.provenance
 
     def show(self, image: ImageLike) -> None:
         self.scene = Scene(self._path, image, seed=0)
@@ -46,8 +50,10 @@ class Live:
         self.gradient = margin_gradient(self.scene.clean, suffix)
 
     def answer(self, shift: Intervention | None) -> Said:
-        self._model.shared_prefix()  # refuses hooks that were added since the widget was made
-        return replies(self.scene, self._prompt, [shift], self._plus, self._task)[0]
+        self._path.require_no_hooks()
+        now = Provenance(self._model.id)
+        self._weights.require(now, "this explorer", remedy="call explore again")
+        return replies(self.scene, self._prompt, [Method("steered", shift)], self._judge, self._task)[0]
 
     def attention(self, head: Head) -> tuple[float, Float[Tensor, "row column"]]:
         """The share of a head's attention that is on the image, from the last prompt token, and where it lies."""

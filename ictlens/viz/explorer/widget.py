@@ -3,7 +3,7 @@
 import io
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import anywidget
 import traitlets
@@ -15,6 +15,8 @@ from ictlens.core.errors import InputError
 from ictlens.core.heads import Head
 from ictlens.core.images import ImageLike, data_uri, open_file, shrunk
 from ictlens.core.interventions import FwdHooks, Intervention
+from ictlens.methods.choosing import learned
+from ictlens.methods.ict.dials import ADJUSTABLE, Dialled, dialled
 from ictlens.methods.ict.fit import ICT
 from ictlens.methods.ict.levels import LEVELS
 from ictlens.viz.grids import SHOWN, Grid, effect_grid, fit_grid
@@ -42,7 +44,7 @@ class Explorer(anywidget.AnyWidget):
 
     head = _synced(traitlets.Any())
     """The selected head, as (layer, head)."""
-    method = _synced(traitlets.Enum(["ict", "ict-plus"], "ict"))
+    method = _synced(traitlets.Unicode(ADJUSTABLE))
     alpha = _synced(traitlets.Float())
     beta = _synced(traitlets.Float())
     top_k = _synced(traitlets.Int(1))
@@ -62,9 +64,14 @@ class Explorer(anywidget.AnyWidget):
     """Counts the changes that were dealt with, so that the browser can dim an answer that is out of date."""
 
     def __init__(
-        self, ict: ICT, live: Live | None = None, images: dict[str, ImageLike] | None = None, prompt: str = ""
+        self,
+        ict: ICT,
+        live: Live | None = None,
+        images: dict[str, ImageLike] | None = None,
+        prompt: str = "",
+        transfer: bool = False,
     ) -> None:
-        self._ict, self._live, self._images = ict, live, images or {}
+        self._fit, self._live, self._images, self._transfer = ict, live, images or {}, transfer
         self._done: dict[str, Any] = {}
         setting, grid = ict.setting, ict.image.accuracy.shape
         reach = 2 * max(abs(setting.alpha), abs(setting.beta), ict.alpha_for(1, setting.top_k), 0.5)
@@ -74,7 +81,7 @@ class Explorer(anywidget.AnyWidget):
                 "grid": list(grid),
                 "reach": reach,
                 "live": live is not None,
-                "plus": ict.plus is not None,
+                "methods": learned(ict, transfer=transfer)[::-1],
                 "colours": SERIES,
             },
             grids={show: _plain(fit_grid(ict, show)) for show in SHOWN},
@@ -92,21 +99,21 @@ class Explorer(anywidget.AnyWidget):
 
     @traitlets.validate("head")
     def _valid_head(self, proposal: Any) -> list[int]:
-        return list(Head.within(proposal["value"], self._ict.image.accuracy.shape))
+        return list(Head.within(proposal["value"], self._fit.image.accuracy.shape))
 
-    def _steered(self) -> list[set[Head]]:
-        """Each level's heads."""
-        tops = [set(getattr(self._ict, level).top_heads(self.top_k)) for level in LEVELS]
-        toggled = {Head.within(each, self._ict.image.accuracy.shape) for each in self.toggled}
-        return [top - toggled | (toggled - tops[0] - tops[1]) for top in tops]
+    @traitlets.validate("method")
+    def _valid_method(self, proposal: Any) -> str:
+        if proposal["value"] not in (known := learned(self._fit, transfer=self._transfer)):
+            raise InputError(f"method={proposal['value']!r}; this steering, on this model, has {' and '.join(known)}")
+        return proposal["value"]
+
+    def _dialled(self) -> Dialled:
+        return dialled(self._fit, self.method, self.alpha, self.beta, self.top_k, self.toggled)
 
     def shift(self) -> Intervention:
         """What the controls now stand for."""
-        if self.method == "ict-plus":
-            return self._ict.require_plus()
-        every = self._ict.image.accuracy.numel()
-        image, object_ = self._steered()
-        return self._ict.shift(self.alpha, 0, every).keep(image) + self._ict.shift(0, self.beta, every).keep(object_)
+        shift: Any = self._dialled().shift
+        return shift.transferred() if self._transfer else shift
 
     def hooks(self) -> FwdHooks:
         """`fwd_hooks` for what the controls now stand for."""
@@ -135,10 +142,9 @@ class Explorer(anywidget.AnyWidget):
 
     def _refresh(self) -> None:
         """Redo only the steps whose controls have changed."""
-        shift, live, scene = self.shift(), self._live, (self.photo, self.prompt)
+        shift, live, scene = cast(Any, self.shift()), self._live, (self.photo, self.prompt)
         with self.hold_sync():
-            marked = self._steered() if self.method == "ict" else [set(self._ict.require_plus().reads)] * 2
-            self.marked = [sorted(map(list, heads)) for heads in marked]
+            self.marked = [sorted(map(list, heads)) for heads in self._dialled().heads]
             if live and self._stale("photo", self.photo):
                 if self.photo not in self._images:
                     raise InputError(f"there is no photo {self.photo!r}; choose from {self.photos[:10]}")
@@ -148,8 +154,8 @@ class Explorer(anywidget.AnyWidget):
                 self._done.pop("prompt", None)
                 live.ask(self.prompt)
                 self._done["prompt"] = scene
-                if self._ict.origin.recipe.site == "z":
-                    effect = (live.gradient * self._ict.object.shift).sum(-1)
+                if self._fit.origin.recipe.site == "z":
+                    effect = (live.gradient * self._fit.object.shift).sum(-1)
                     about = "each head steered by its object-level shift, on this photo and prompt; linear estimate"
                     self.grids = {**self.grids, "effect": _plain(effect_grid(HeadEffects(effect, about)))}
             if live and self._stale("answer", *scene, shift.digest):
@@ -159,7 +165,7 @@ class Explorer(anywidget.AnyWidget):
                 self.panel, self._done["panel"] = self._panel(Head(*self.head)), (*scene, *self.head)
 
     def _panel(self, head: Head) -> dict[str, Any]:
-        levels = [getattr(self._ict, level) for level in LEVELS]
+        levels = [getattr(self._fit, level) for level in LEVELS]
         panel: dict[str, Any] = {
             "head": list(head),
             "levels": [
@@ -171,7 +177,7 @@ class Explorer(anywidget.AnyWidget):
                 for level in levels
             ],
         }
-        if self._live and self._ict.origin.recipe.site == "z":
+        if self._live and self._fit.origin.recipe.site == "z":
             share, density = self._live.attention(head)
             panel["attention"] = {"share": share, "density": (density / density.max() * 99).nan_to_num().int().tolist()}
         return panel

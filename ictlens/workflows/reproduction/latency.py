@@ -9,7 +9,7 @@ from ictlens.core.answers import Task
 from ictlens.core.progress import track
 from ictlens.engine.prefix import PrefixPath
 from ictlens.engine.scene import Scene
-from ictlens.methods.registry import Method
+from ictlens.methods.method import Method
 from ictlens.tasks.chair import DESCRIBE
 
 

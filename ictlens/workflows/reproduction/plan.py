@@ -49,7 +49,11 @@ class Plan:
             else:
                 pope[subset] = questions
 
-        fit_photos = load_coco(layout.fit_instances, layout.fit_images) if layout.fit_instances.exists() else []
+        fit_photos = (
+            load_coco(layout.fit_instances, layout.fit_images, boxes_on="stored")
+            if layout.fit_instances.exists()
+            else []
+        )
         if not fit_photos:
             missing["photos to fit on"] = f"no {layout.fit_instances}; run `ictlens data`"
         mme = load_mme(self.mme or layout.mme, categories="paper") if self.mme or layout.mme.exists() else []

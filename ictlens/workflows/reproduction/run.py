@@ -19,9 +19,11 @@ from ictlens.evaluation.evaluate import evaluate
 from ictlens.evaluation.folder import Folder
 from ictlens.evaluation.folder_files import check_results_folder, settings_kind
 from ictlens.evaluation.sweep import sweep
+from ictlens.methods.choosing import WITH_STEERING, learned
 from ictlens.methods.ict.fit import ICT
 from ictlens.methods.ict.storage import STEERING
-from ictlens.methods.registry import PLUS, WITH_STEERING, Method, named
+from ictlens.methods.method import Method
+from ictlens.methods.registry import named
 from ictlens.models.hooked import HookedLVLM
 from ictlens.tasks.base import by_benchmark
 from ictlens.tasks.pope import photos_of
@@ -101,9 +103,9 @@ def reproduce(
     check_reproduction_folder(plan, out)
     other = plan.transfer_from and ICT.load(plan.transfer_from)
     if other:
-        other.shift(transfer=True).check(model.id)
+        other.shift(transfer=True).check(model.host())
     folder, run = Folder(out, holds="reproduction"), _Run(model, plan, out, limit, seed, progress)
-    with folder.held({**model.shared_prefix().signature, "limit": str(limit), "seed": seed, "detector": plan.detector}):
+    with folder.held(model.shared_prefix(), None, {"limit": str(limit), "seed": seed, "detector": plan.detector}):
         run.preamble()
         run.fit(folder)
         run.pope()
@@ -115,10 +117,6 @@ def reproduce(
         run.latency()
         run.page.save(out / "index.html", _PAGE)
     return run.printed
-
-
-def _plus(options: dict[str, Any]) -> list[str]:
-    return [PLUS] if options["steering"].plus else []
 
 
 class _Run:
@@ -168,7 +166,7 @@ class _Run:
                 photos = pick(photos, self.limit and max(self.limit, _FEWEST_FIT_PHOTOS), self.seed)
                 options = {"seed": self.seed, "progress": self.progress, **protocol.fit}
                 if protocol is _PAPER:
-                    options["detector"] = load_detector(self.plan.detector)
+                    options["detector"] = load_detector(self.plan.detector, device=self.model.cfg.device)
                 folder.begin()  # only now, so that a detector that will not load can still be changed
                 with resumable(file) as checkpoint:
                     ICT.fit(self.model, photos, checkpoint=checkpoint, **options).save(file)
@@ -182,7 +180,10 @@ class _Run:
         questions = self.inputs.pope.values()
         results = {
             protocol.title: evaluate(
-                self.model, questions, methods=[*WITH_STEERING, *_plus(options), *protocol.baselines], **options
+                self.model,
+                questions,
+                methods=[*WITH_STEERING, *learned(options["steering"]), *protocol.baselines],
+                **options,
             )
             for protocol, options in self._each("pope")
         }
@@ -196,7 +197,10 @@ class _Run:
         self.page.heading("MME (Figure 3)")
         for protocol, options in self._each("mme"):
             results = evaluate(
-                self.model, self.inputs.mme, methods=["ict", *_plus(options), *protocol.baselines[:2]], **options
+                self.model,
+                self.inputs.mme,
+                methods=["ict", *learned(options["steering"]), *protocol.baselines[:2]],
+                **options,
             )
             self._show(tables.mme_table(protocol.title, results))
             self.page.figure(viz.mme_radar(results))
@@ -205,7 +209,10 @@ class _Run:
     def transfer(self, other: ICT) -> None:
         self.page.heading("Transfer (Table 3)")
         shift = other.shift(transfer=True)
-        borrowed = [Method("transfer", shift), Method("transfer-random", shift.randomised(seed=self.seed))]
+        borrowed = [
+            Method("transfer", shift),
+            Method("transfer-random", shift.randomised(seed=self.seed), control=True),
+        ]
         gqa = [questions for name, questions in self.inputs.pope.items() if name.startswith("gqa")]
         results = {
             protocol.title: evaluate(self.model, gqa, methods=["ict", *borrowed], **options)
@@ -223,10 +230,10 @@ class _Run:
 
     def latency(self) -> None:
         self.page.heading("Latency (Table 2)")
-        ict = self.fits[-1][1]
-        if not ict.shift().heads:  # tuning chose no steering, which would time nothing
-            ict = replace(ict, setting=ict.grid()[0])
-        methods = [named(name, ict, transfer=False, seed=self.seed) for name in paper.LATENCY_MS]
+        fit = self.fits[-1][1]
+        if not fit.setting.steers:  # tuning chose no steering, which would time nothing
+            fit = replace(fit, setting=fit.grid()[0])
+        methods = [named(name, steering=fit, seed=self.seed) for name in paper.LATENCY_MS]
         images = list(dict.fromkeys(question.image for question in next(iter(self.inputs.pope.values()))))
         images, device = images[: self.limit][:_TIMED_PHOTOS], str(self.model.cfg.device)
         path = self.model.shared_prefix()

@@ -1,7 +1,8 @@
 """Faster float32 matrix products for CPUs with AVX-512."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,6 +10,12 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ictlens.models.private import onednn_linear
+
+IN_USE: ContextVar[bool] = ContextVar("fast_kernels", default=False)
+"""Whether products now round otherwise than torch's own."""
+
+_WIDE = 128  # a narrower model gains nothing
 _LONG = 256  # with fewer queries, a loop over heads costs more than it gains
 _MOST_SCORES = 2**22  # per head; beyond this the fused kernel's small working set wins
 
@@ -23,8 +30,10 @@ class _OneDnn(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if torch.is_grad_enabled():  # these kernels have no gradient
+            return func(*args, **kwargs or {})
         if func is nn.functional.linear and not kwargs and all(map(_plain, args)):
-            return _linear(*args)
+            return onednn_linear(*args)
         if func is nn.functional.scaled_dot_product_attention and kwargs and _is_open(args, kwargs):
             return _attention(*args, scale=kwargs["scale"])
         return func(*args, **kwargs or {})
@@ -32,10 +41,6 @@ class _OneDnn(TorchFunctionMode):
 
 def _plain(x: Any) -> bool:
     return x is None or (type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype == torch.float32)
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def _is_open(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -49,14 +54,19 @@ def _is_open(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def _attention(*inputs: Float[Tensor, "batch head pos d_head"], scale: float) -> Float[Tensor, "batch head pos d_head"]:
     heads = [
-        _linear(_linear(query * scale, key.contiguous()).softmax(-1), value.T.contiguous())
+        onednn_linear(onednn_linear(query * scale, key.contiguous()).softmax(-1), value.T.contiguous())
         for query, key, value in zip(*(x.flatten(0, 1) for x in inputs), strict=True)
     ]
     return torch.stack(heads).unflatten(0, inputs[0].shape[:2])
 
 
-def fast_kernels(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    """A context for passes that need no gradient. `torch.backends.mkldnn.enabled = False` turns it off."""
-    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+@contextmanager
+def fast_kernels(device: torch.device, dtype: torch.dtype, width: int = _WIDE) -> Iterator[None]:
+    """A context for the passes of a model of this `width`. `torch.backends.mkldnn.enabled = False` turns it off."""
+    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled and width >= _WIDE
     suited = (device.type, dtype, torch.backends.cpu.get_cpu_capability()) == ("cpu", torch.float32, "AVX512")
-    return _OneDnn() if usable and suited else nullcontext()
+    if not (usable and suited) or IN_USE.get():
+        yield
+        return
+    with _OneDnn(), IN_USE.set(True):
+        yield

@@ -1,0 +1,170 @@
+"""`collect`: any activations, over any number of photos."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import batched, groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ictlens.analysis.collected import SOURCE, Collected
+from ictlens.core.errors import InputError, check_choice
+from ictlens.core.files import digest
+from ictlens.core.images import ImageLike, open_image, pixel_digest
+from ictlens.core.lock import exclusive
+from ictlens.core.processes import from_main, is_main
+from ictlens.core.provenance import Provenance
+from ictlens.core.row_store import RowStore
+from ictlens.core.runner import run
+from ictlens.data.photos import Photo, identify
+from ictlens.engine.prefix import PrefixPath
+from ictlens.engine.scene import Scene
+from ictlens.models.hooked import HookedLVLM
+from ictlens.models.names import NamesFilter
+from ictlens.tasks.base import Item
+from ictlens.tasks.yesno import check_prompt
+
+type At = Literal["last", "image", "question", "reply"]
+
+_ROWS_PER_UNIT, _ROWS_PER_BATCH = 64, 8
+
+
+class _Row(NamedTuple):
+    number: int
+    prompt: str
+    image: ImageLike = None
+    reply: str = ""
+
+
+def collect(
+    model: HookedLVLM,
+    rows: Iterable[Any],
+    names: NamesFilter,
+    *,
+    at: At = "last",
+    out: str | os.PathLike[str] | None = None,
+    prompt: str = "yes-no",
+    progress: bool = True,
+) -> Collected:
+    """The activations of many prompts, in their order. Prompts that follow each other share their photo's work.
+
+    Args:
+        model: The model, with no hooks on it.
+        rows: Questions, as from `load_pope`; or prompts, `(prompt, image)` or `(prompt, image, reply)` tuples, or
+            dicts with those keys.
+        names: Hook points: a name, a list of names or a predicate.
+        at: `last` gives a row for each prompt, at its last token. `image`, `question` and `reply` give a row for
+            each such token.
+        out: A folder to write to, from which the tensors are then memory-mapped. The same call resumes from it.
+        prompt: The name of the instruction that follows a yes/no `Question`, as in `evaluate`.
+        progress: Show a progress bar.
+    """
+    check_choice("at", at, At)
+    check_prompt(prompt)
+    path, chosen = model.shared_prefix(), model.names_to_cache(names)
+    given = [_as_row(number, row, prompt) for number, row in enumerate([rows] if isinstance(rows, str) else rows)]
+    _check(model, given, chosen, at)
+    ids = identify(Photo(row.image) for row in given if isinstance(row.image, Path))
+    arrays = {id(row.image): row.image for row in given if not isinstance(row.image, Path | None)}
+    pixels = {key: pixel_digest(open_image(image)) for key, image in arrays.items()}
+
+    def photo(row: _Row) -> str | None:
+        return ids[row.image].digest if isinstance(row.image, Path) else pixels.get(id(row.image))
+
+    units = [unit for _, same in groupby(given, photo) for unit in batched(same, _ROWS_PER_UNIT, strict=False)]
+    now = replace(path.provenance, photos=frozenset(ids.values()))
+    now = now if ids or pixels else replace(now, preprocessing={})
+    asked = digest(at, chosen, [(row.prompt, photo(row), row.reply) for row in given])[:16]
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)) if out is None else out)
+        stack.enter_context(exclusive(folder))
+        store = RowStore(folder)
+        if is_main():
+            _require_same(store, folder, now, asked)
+            store.check([*chosen, SOURCE])
+        store.begin({"at": at, "asked": asked, "units": len(units), "provenance": now.to_json()})
+        run(
+            units,
+            lambda unit: path.within_memory(partial(_read, path, unit, chosen, at)),
+            store,
+            "Collecting",
+            progress=progress,
+        )
+        if out is None:
+            return from_main(lambda: _in_memory(Collected.load(folder)))
+        from_main(lambda: None)  # the others wait until the main process has written the last rows
+        return Collected.load(folder)
+
+
+def _as_row(number: int, row: Any, instruction: str) -> _Row:
+    if isinstance(row, Item):
+        row = (row.prompt(instruction), row.image)
+    elif isinstance(row, Mapping):
+        row = (row.get("prompt", row.get("text", row.get("question"))), row.get("image"), row.get("reply") or "")
+    row = (row,) if isinstance(row, str) else row
+    if not (isinstance(row, tuple | list) and 1 <= len(row) <= 3 and isinstance(row[0], str)):
+        raise InputError(f"row {number} is not a question, a prompt, (prompt, image), (prompt, image, reply) or a dict")
+    made = _Row(number, *row)
+    image = made.image.image if isinstance(made.image, Photo) else made.image
+    return made._replace(image=Path(image) if isinstance(image, str | os.PathLike) else image)
+
+
+def _check(model: HookedLVLM, rows: list[_Row], names: list[str], at: At) -> None:
+    if not rows:
+        raise InputError("there are no rows to collect")
+    for name in names:
+        if model.hook_dict[name].pos_dim == 2:
+            raise InputError(f"{name} has a column per token, so its rows differ in length; use run_with_cache")
+        if model.hook_dict[name].pos_dim is None and at != "image":
+            raise InputError(f"{name} exists at image tokens only; pass at='image'")
+    for row in rows:
+        model.prompter.chat(row.prompt, row.image is not None)  # refuses a bad prompt before the long run
+        if (at == "image" and row.image is None) or (at == "reply" and not row.reply):
+            raise InputError(f"at={at!r}, but row {row.number} has no {at}")
+
+
+def _require_same(store: RowStore, folder: Path, now: Provenance, asked: str) -> None:
+    if store.about:
+        remedy = "write to another folder, or delete this one"
+        Provenance.from_json(store.about["provenance"]).require(
+            now, f"{folder}: an earlier run", exact=True, remedy=remedy
+        )
+        if store.about["asked"] != asked:
+            raise InputError(f"{folder}: an earlier run collected other rows, names or tokens; {remedy}")
+
+
+def _read(path: PrefixPath, unit: tuple[_Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
+    if at == "last" and unit[0].image is not None and "hook_unembed" not in names:
+        prefix = Scene(path, unit[0].image, seed=0).clean
+        kept, _ = prefix.read_points([path.suffix(row.prompt) for row in unit], names)
+        return dict(zip(names, kept, strict=True)) | {SOURCE: torch.tensor([row.number for row in unit], device="cpu")}
+    size = max(1, min(_ROWS_PER_BATCH, path.tokens_per_pass // 64))
+    parts = [_read_plainly(path, rows, names, at) for rows in batched(unit, size, strict=False)]
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def _read_plainly(path: PrefixPath, rows: tuple[_Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
+    model, kept = path.model, {}
+    inputs = model.prepare([row.prompt for row in rows], image=rows[0].image, reply=[row.reply for row in rows])
+
+    def keep(activation: Tensor, hook: Any) -> None:
+        kept[hook.name] = (
+            activation.clone() if hook.pos_dim is None else activation[getattr(hook.positions, at)]
+        ).cpu()
+
+    with path.machine.running([(name, keep) for name in names]):
+        model(inputs, return_type="logits" if "hook_unembed" in names else None)
+    counts = getattr(model.positions(inputs), at).sum(1).cpu()
+    source = torch.tensor([row.number for row in rows], device="cpu").repeat_interleave(counts)
+    return {name: kept[name] for name in names} | {SOURCE: source}
+
+
+def _in_memory(collected: Collected) -> Collected:
+    tensors = {name: tensor.clone() for name, tensor in collected.items()}
+    return replace(collected, tensors=tensors, source=collected.source.clone())

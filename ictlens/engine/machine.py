@@ -1,0 +1,83 @@
+"""A hooked model, as the engines drive it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ictlens.core.answers import is_thinking
+from ictlens.core.devices import without_autocast
+from ictlens.core.errors import InputError
+from ictlens.core.interventions import FwdHooks
+from ictlens.engine.vocabulary import Vocabulary
+from ictlens.models.eager import uncompiled
+from ictlens.models.hooked import HookedLVLM
+from ictlens.models.kernels import fast_kernels
+from ictlens.models.parts import Parts, bias, matrix
+
+
+@dataclass(frozen=True)
+class Machine:
+    """It runs without gradients unless `grad`, on the fastest kernels that there are."""
+
+    model: HookedLVLM
+    vocabulary: Vocabulary
+    answer_rows: tuple[Float[Tensor, "d_model answer"], Float[Tensor, "answer"]] | None
+    """For a model in half precision, the vocabulary projection onto yes and no, in float32."""
+    grad: bool = False
+
+    @classmethod
+    def of(cls, model: HookedLVLM) -> Machine:
+        parts, rows = model.parts, None
+        vocabulary = Vocabulary(
+            model.tokenizer, parts.full.generation_config, thinks=is_thinking(model.prompter.chat("", 0))
+        )
+        if parts.dtype.itemsize < 4:
+            whole = matrix(model.unembed, parts.dtype), bias(model.unembed, parts.dtype)
+            weights, biases = (each.detach()[..., vocabulary.answers].float() for each in whole)
+            rows = weights, biases
+        return cls(model, vocabulary, rows)
+
+    @property
+    def parts(self) -> Parts:
+        return self.model.parts
+
+    @contextmanager
+    def running(self, hooks: FwdHooks | None = None, inputs: Mapping[str, Any] | None = None) -> Iterator[None]:
+        """The context of a pass, with hooks that have accepted the model already."""
+        parts = self.parts
+        with (
+            self.model.run.driving(inputs, checked=True),
+            uncompiled(),
+            self.model.scope(hooks or []),
+            torch.set_grad_enabled(self.grad),
+            fast_kernels(parts.device, parts.dtype, parts.decoder.config.hidden_size),
+        ):
+            yield
+
+    def logits(self, hidden: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_vocab"]:
+        """The logits after these final hidden states, in float32."""
+        with self.running():
+            return self.refined(self.model.unembed(hidden), hidden)
+
+    def refined(
+        self, logits: Float[Tensor, "row d_vocab"], hidden: Float[Tensor, "row d_model"]
+    ) -> Float[Tensor, "row d_vocab"]:
+        """The logits in float32, where those of yes and no get back what half precision rounded away.
+
+        In bfloat16 a logit near 20 moves in steps of 0.125, which would make ties of most margins.
+        """
+        dtype, logits = logits.dtype, logits.float()
+        if not logits.amax(-1).sum().isfinite():
+            raise InputError(f"the logits overflowed in {self.parts.dtype}; use bfloat16, or steer less hard")
+        if self.answer_rows is None:
+            return logits
+        weights, biases = (each.to(logits.device) for each in self.answer_rows)
+        with without_autocast():
+            exact = hidden.detach().to(logits.device).float() @ weights + biases
+        columns = torch.tensor(self.vocabulary.answers, device=logits.device)
+        return logits.index_add(1, columns, exact - exact.to(dtype).float())

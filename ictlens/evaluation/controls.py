@@ -1,0 +1,77 @@
+"""The controls that stand beside a method. They follow from what it is, not from what it is called."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+
+from ictlens.core.answers import Answer
+from ictlens.core.shift import Shift
+from ictlens.methods.baselines import best_bias
+from ictlens.methods.choosing import Fit
+from ictlens.methods.method import Method
+from ictlens.methods.registry import named
+
+_FOLDS = 5
+_RANDOM = "random-shift"
+
+
+def with_controls(
+    methods: Sequence[Method], steering: Fit | None, *, seed: int, stored: Mapping[str, str | None] = frozendict()
+) -> list[Method]:
+    """The methods, with plain decoding, the yes-bias, and for each shift a random one of the same norm.
+
+    `stored` has the digest of each shift whose answers are in the folder already, so that none loses its name.
+    """
+    tested = [method for method in methods if not (method.control or method.is_plain)]
+    if not tested:
+        return list(methods)
+    added = [named("plain"), *methods, named("yes-bias", steering=steering)]
+    # The user's own "plain" or "yes-bias" takes the place of ours.
+    lineup = {method.name.lower(): method for method in added} | {method.name.lower(): method for method in methods}
+    controlled = {getattr(method.shift, "digest", None) for method in methods if method.control}
+    for method in tested:
+        if isinstance(shift := method.ablation_of or method.shift, Shift):
+            random = shift.randomised(seed=seed)
+            if random.digest not in controlled:
+                controlled.add(random.digest)
+                names = (
+                    f"{method.name}-{_RANDOM}" + f"-{number}" * (number > 1) if number else _RANDOM
+                    for number in count()
+                )
+                name = next(
+                    n for n in names if n.lower() not in lineup and stored.get(n, random.digest) == random.digest
+                )
+                details = {} if method.ablation_of else method.details
+                lineup[name.lower()] = Method(name, random, details=details, control=True)
+    return list(lineup.values())
+
+
+def with_plain_to_fit_on(methods: list[Method]) -> list[Method]:
+    """The methods, with plain decoding if a yes-bias among them is to be cross-fitted on its answers."""
+    lacking = any(map(is_cross_fitted, methods)) and all(method.name != "plain" for method in methods)
+    return [named("plain"), *methods] if lacking else methods
+
+
+def is_cross_fitted(method: Method) -> bool:
+    """Whether it is a yes-bias with no tuned number, which is worked out from plain's answers."""
+    return bool(method.details.get("cross_fitted"))
+
+
+def cross_fitted(plain: Sequence[Answer], labels: Sequence[bool], photos: Sequence[str]) -> list[Answer] | None:
+    """The yes-bias's answers, each by the number that is best on other photos. None if there is only one photo.
+
+    The photos are dealt into five folds. Margins stay plain's, so that one ranking of all questions gives AUROC.
+    """
+    folds = {photo: rank % _FOLDS for rank, photo in enumerate(sorted(set(photos)))}
+    if len(folds) < 2 or any(answer.margin is None for answer in plain):
+        return None
+    biased = {}
+    for fold in set(folds.values()):
+        others = [
+            (a.margin or 0.0, label) for a, label, p in zip(plain, labels, photos, strict=True) if folds[p] != fold
+        ]
+        biased[fold] = Method("yes-bias", yes_bias=best_bias(*zip(*others, strict=True)))
+    return [
+        replace(biased[folds[photo]].finish(answer), margin=answer.margin)
+        for answer, photo in zip(plain, photos, strict=True)
+    ]

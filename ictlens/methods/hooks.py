@@ -1,0 +1,98 @@
+"""Any hook list, or any function that builds one, as an intervention."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+from ictlens.core.errors import InputError
+from ictlens.core.interventions import FittedHook, FwdHooks, Host, Intervention, provenance_of
+from ictlens.core.provenance import Provenance
+from ictlens.core.shift import AddShift
+from ictlens.engine.reply import Check
+lazy from ictlens.engine.example import Example
+lazy from ictlens.engine.plain import hooks_for
+
+type Checker = Callable[[Example], Check | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Hooks:
+    """Hook lists, functions from an `Example` to one, and other interventions, which all act together."""
+
+    parts: tuple[Any, ...]
+    checker: Checker | None = None
+
+    @property
+    def _listed(self) -> FwdHooks:
+        return [hook for part in self.parts if isinstance(part, list) for hook in part]
+
+    @property
+    def _sources(self) -> list[Any]:
+        """The interventions among its parts, and those behind the fitted hooks in its lists."""
+        fitted = [function.source for _, function in self._listed if isinstance(function, FittedHook)]
+        return list(dict.fromkeys([*(part for part in self.parts if hasattr(part, "hooks")), *fitted]))
+
+    @property
+    def provenance(self) -> Provenance:
+        return reduce(Provenance.joined, map(provenance_of, self._sources), Provenance())
+
+    def check(self, host: Host) -> None:
+        """Refuse a model that a fitted part was not made for, or that lacks a hook point."""
+        for source in self._sources:
+            if hasattr(source, "check"):
+                source.check(host)
+        for name, _ in self._listed:
+            host.select(name)
+
+    def transferred(self) -> Hooks:
+        """The same, with its shifts accepted by any model of their shape."""
+
+        def moved(each: Any) -> Any:
+            if isinstance(each, list):
+                return [(name, moved(function)) for name, function in each]
+            return each.transferred() if hasattr(each, "transferred") else each
+
+        return replace(self, parts=tuple(map(moved, self.parts)))
+
+    def hooks(self) -> FwdHooks:
+        """All its hooks, unless some are built for each input."""
+        if any(map(_builds, self.parts)):
+            raise InputError("this method builds its hooks for each input; use ask or evaluate")
+        return [hook for part in self.parts for hook in (part if isinstance(part, list) else part.hooks())]
+
+    def hooks_for(self, example: Example) -> FwdHooks:
+        """All its hooks for one input."""
+        hooks: FwdHooks = []
+        for part in self.parts:
+            if _builds(part):
+                example.scene.path.accept(part := as_intervention(part(example)))
+            hooks += part if isinstance(part, list) else hooks_for(part, example)
+        return hooks
+
+    def check_for(self, example: Example) -> Check | None:
+        """The first check that any of its parts has for this input."""
+        checkers = [self.checker, *(getattr(part, "check_for", None) for part in self.parts)]
+        return next((check for checker in checkers if checker and (check := checker(example))), None)
+
+
+def _builds(part: Any) -> bool:
+    return callable(part) and not hasattr(part, "hooks")
+
+
+def as_intervention(given: Any) -> Intervention | None:
+    """What a user gave as a method's hooks, in the form that the engines take."""
+    if hasattr(given, "as_intervention"):  # a fit
+        return given.as_intervention()
+    if given is None or hasattr(given, "hooks"):
+        return given
+    if callable(given):
+        return Hooks((given,))
+    hooks = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(each, tuple | list) and len(each) == 2 and callable(each[1]) for each in hooks):
+        raise InputError("a method takes a Shift, a list of (hook name, function) pairs, or a function that builds one")
+    if hooks and all(isinstance(function, AddShift) and function.source is hooks[0][1].source for _, function in hooks):
+        shift = hooks[0][1].source
+        if [(name, each.layer) for name, each in hooks] == [(name, each.layer) for name, each in shift.hooks()]:
+            return shift  # which gets its random control, and can share a prefix
+    return Hooks((hooks,)) if hooks else None

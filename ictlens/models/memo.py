@@ -1,0 +1,147 @@
+"""Image features, kept so that a photo goes through the vision tower once."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ictlens.core.devices import autocasting
+from ictlens.core.hashing import tensor_hashes
+from ictlens.models import kernels
+from ictlens.models.families import Family
+from ictlens.models.identity import active_adapters, foreign_hooks
+from ictlens.models.parts import Parts
+
+type _Features = list[Tensor]
+"""One image's projected tokens, then what Qwen3-VL adds to them after each of its first layers."""
+
+_SETTINGS = (bool, int, float, str, dict, list)
+
+
+class ImageMemo:
+    """The features of the photos used last. Each use hashes the tower's weights, so it is never stale."""
+
+    max_bytes = 256 * 2**20
+    """How much it may hold. 0 turns it off."""
+    gradients = False
+    """Whether to run the tower with gradients, and so every time."""
+
+    def __init__(self, parts: Parts, family: Family) -> None:
+        self._parts, self._family = parts, family
+        self._kept: OrderedDict[Hashable, _Features] = OrderedDict()
+        self._state: object = None
+        self._output: Any = None
+        self._stacked = False
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    @property
+    def nbytes(self) -> int:
+        """How much it holds."""
+        return sum(tensor.nbytes for features in self._kept.values() for tensor in features)
+
+    def clear(self) -> None:
+        """Forget every photo."""
+        self._kept.clear()
+
+    def encoded(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's arguments, with image features in place of the pixels.
+
+        The pixels stay if the tower has to run: for gradients, a torch hook on it, training mode or a video.
+        Features from the fast kernels are kept from ordinary runs, which give the bare model's very bits.
+        """
+        pixels, modules = inputs.get("pixel_values"), list(self._tower())
+        if pixels is None or not self._serves(inputs, modules):
+            return dict(inputs)
+        if (state := self._describe(modules)) != self._state:
+            self.clear()
+            self._state = state
+        taken = inspect.signature(self._parts.core.get_image_features).parameters
+        arguments = {name: value for name, value in inputs.items() if name in taken}
+        images = self._family.each_image(arguments)
+        keys, rounded = [_key(each) for each in images], kernels.IN_USE.get()
+        found = {key: self._find(key, rounded) for key in keys}
+        if missing := {key: each for key, each in zip(keys, images, strict=True) if not found[key]}:
+            for key, features in zip(missing, self._encode(_joined([*missing.values()]), len(missing)), strict=True):
+                found[key] = self._kept[key, rounded] = features
+            held = self.nbytes
+            while held > self.max_bytes:
+                held -= sum(tensor.nbytes for tensor in self._kept.popitem(last=False)[1])
+        main, *deep = ([tensor.clone() for tensor in level] for level in zip(*map(found.get, keys), strict=True))
+        fields = {"pooler_output": torch.cat(main) if self._stacked else main} | (
+            {"deepstack_features": deep} if deep else {}
+        )
+        rest = {name: value for name, value in inputs.items() if name != "pixel_values"}
+        return {**rest, "mm_encoder_outputs": {"image": self._output(**fields)}}
+
+    def _find(self, key: Hashable, rounded: bool) -> _Features:
+        for entry in ((key, rounded), (key, False)):
+            if entry in self._kept:
+                self._kept.move_to_end(entry)
+                return self._kept[entry]
+        return []
+
+    def _encode(self, arguments: Mapping[str, Any], n_images: int) -> list[_Features]:
+        with torch.inference_mode(False), torch.no_grad():  # so that a later run with gradients can use them
+            output = self._parts.core.get_image_features(**arguments, return_dict=True)
+            self._output, self._stacked = type(output), isinstance(output.pooler_output, Tensor)
+            levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+            each = [list(level.split(1) if isinstance(level, Tensor) else level) for level in levels]
+            each = [[torch.cat(level)] for level in each] if n_images == 1 else each
+            return [[tensor.clone() for tensor in image] for image in zip(*each, strict=True)]
+
+    def _tower(self) -> Iterator[nn.Module]:
+        """Every module between the pixels and the language model."""
+        for child in self._parts.core.children():
+            if child is not self._parts.decoder:
+                yield from child.modules()
+
+    def _serves(self, inputs: Mapping[str, Any], modules: list[nn.Module]) -> bool:
+        parts = self._parts
+        if "mm_encoder_outputs" not in inspect.signature(type(parts.core).forward).parameters:
+            return False
+        if torch.is_grad_enabled() and (self.gradients or inputs["pixel_values"].requires_grad):
+            return False
+        watched = any(module.training or next(foreign_hooks(module), None) for module in modules)
+        return not (watched or inputs["pixel_values"].is_meta or inputs.get("pixel_values_videos") is not None)
+
+    def _describe(self, modules: list[nn.Module]) -> object:
+        """All that the features depend on, besides the pixels."""
+        core = self._parts.core
+        tensors = [
+            tensor
+            for module in (core, *modules)
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
+        ]
+        settings = [
+            (
+                id(module),
+                type(module).forward,
+                vars(module).get("forward"),
+                active_adapters(module),
+                repr([each for each in vars(module).items() if each[0][0] != "_" and isinstance(each[1], _SETTINGS)]),
+            )
+            for module in modules
+        ]
+        config = repr(
+            [
+                {**vars(each), "text_config": None, "vision_config": None}
+                for each in (core.config, core.config.vision_config)
+            ]
+        )
+        casts = [(kind, torch.get_autocast_dtype(kind)) for kind in autocasting()]
+        return tensor_hashes(tensors, portable=False), [each.device for each in tensors], settings, config, casts
+
+
+def _key(image: Mapping[str, Any]) -> Hashable:
+    tensors = [value for value in image.values() if isinstance(value, Tensor)]
+    others = repr([value for value in image.values() if not isinstance(value, Tensor)])
+    return *image, *tensor_hashes(tensors, portable=False), others
+
+
+def _joined(images: list[dict[str, Any]]) -> dict[str, Any]:
+    return images[0] if len(images) == 1 else {name: torch.cat([each[name] for each in images]) for name in images[0]}
