@@ -30,4 +30,4 @@ if [ "$size" = 500M ]; then
     --exclude "$data/pope/coco_pope_random.json" --limit 100 --out "$work/carried.safetensors"
   python "$(dirname "$0")/transfer_study.py" "$work" "$data/coco/images"
 fi
-cp "$work/results/results.json" "$shipped/"
+cp "$work/results/results.json" "$work/results/settings.json" "$shipped/"
