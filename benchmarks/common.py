@@ -32,6 +32,11 @@ def hardware():
     )
 
 
+def in_memory(stored):
+    """A fit's stored activations as one tensor, [row, layer, head, d_head]."""
+    return torch.stack([stored.select(1, layer) for layer in range(stored.shape[1])], 1)
+
+
 def clock():
     if torch.cuda.is_available():
         torch.cuda.synchronize()
@@ -73,7 +78,7 @@ def limits(device, dtype):
     def best(rows, weights):
         x, times = torch.ones(rows, weights[0].shape[1], device=device, dtype=dtype), []
         for _ in range(5):
-            with fast_kernels(device, dtype):
+            with fast_kernels(device, dtype, weights[0].shape[1]):
                 start = clock()
                 for weight in weights:
                     torch.nn.functional.linear(x, weight)
@@ -103,16 +108,17 @@ class Arithmetic(TorchFunctionMode):
         self.seconds += max(operations / rate, weights / bandwidth)
 
 
-def race(title, peers, ours, *, rounds, same=lambda a, b: a == b, count=True):
+def race(title, peers, ours, *, rounds, same=lambda a, b: a == b, count=True, before=lambda number: None):
     """Time each job, which takes the round's number, in alternating order; check that they agree; print.
 
     Ratios are against the peer that is fastest overall, round by round. The first of `ours` is then run once more,
-    untimed, to count its arithmetic.
+    untimed, to count its arithmetic. `before` runs ahead of each job, untimed too.
     """
     jobs, seconds, memory = peers | ours, defaultdict(list), defaultdict(float)
     for number in range(rounds):
         outputs = {}
         for name in list(jobs)[:: -1 if number % 2 else 1]:
+            before(number)
             with peak_memory() as peak:
                 start = clock()
                 outputs[name] = jobs[name](number)
@@ -129,6 +135,7 @@ def race(title, peers, ours, *, rounds, same=lambda a, b: a == b, count=True):
         print(f"  {name:44}{statistics.median(seconds[name]):8.2f} s {memory[name]:6.0f} MB {spread}", flush=True)
     if count:
         name = next(iter(ours))
+        before(rounds - 1)
         with Arithmetic() as least:
             ours[name](rounds - 1)
         print(f"  the arithmetic of {name} alone would take {least.seconds / seconds[name][-1]:.0%} of its time")

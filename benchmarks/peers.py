@@ -1,5 +1,6 @@
 """Each peer, used as its own documentation shows."""
 
+import math
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 
@@ -7,8 +8,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from ictlens import VCD
-from ictlens.engine.noise import noised_inputs
+from ictlens import VCD, noised_inputs
 
 
 class Peers:
@@ -82,7 +82,8 @@ class Peers:
         noised["pixel_values"] = noised_inputs(self.model, "", image=image)["pixel_values"].to(clean["pixel_values"])
         noised["pixel_values"] = noised["pixel_values"].expand_as(clean["pixel_values"])
         logits = self.transformers(clean)
-        return VCD().cut(VCD().contrast(logits, self.transformers(noised)), logits)
+        implausible = logits < logits.amax(-1, keepdim=True) + math.log(VCD().beta)
+        return VCD().combine(logits, self.transformers(noised)).masked_fill(implausible, -math.inf)
 
     # Hooks
 
@@ -102,6 +103,14 @@ class Peers:
 
         layers = {head.layer for head in shift.heads}
         return self.torch_hooks({layer: add(shift.at(layer).flatten().to(self.device, self.dtype)) for layer in layers})
+
+    def hooked(self, hook, layers):
+        """One of ictlens's hook functions on the input of these layers' `o_proj`, which is their `hook_z`."""
+        return self.torch_hooks(dict.fromkeys(layers, lambda _, args: hook(args[0], None)))
+
+    def hooked_by_bridge(self, inputs, hook, layers):
+        with self.bridge.hooks(fwd_hooks=[(f"blocks.{layer}.attn.hook_z", hook) for layer in layers]):
+            return self.by_bridge(inputs)
 
     def z_by_transformers(self, inputs, last_only=False):
         kept = []

@@ -26,8 +26,8 @@ from ictlens.evaluation.intervals import score
 from ictlens.evaluation.results import cell
 from ictlens.methods.plus.prompts import lessons
 from ictlens.methods.plus.training import Readings, fit_correction
-from ictlens.tasks.answer_files import to_answer
 from ictlens.tasks.pope import object_of, with_article
+from ictlens.tasks.replies import to_answer
 from ictlens.tasks.yesno import label_of
 
 # None of these is among the wordings that ict-plus learns from.

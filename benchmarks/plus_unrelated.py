@@ -41,7 +41,7 @@ parser.add_argument("--photos", type=int, default=48)
 arguments = parser.parse_args()
 
 ict = ICT.load(arguments.steering)
-model = HookedLVLM.from_pretrained(ict.model.name)
+model = HookedLVLM.from_pretrained(ict.model.name, **ict.origin.preprocessing)
 used = {image.name for image in (*ict.origin.fit_images, *ict.origin.tuning_images)}
 photos = [photo for photo in load_coco(arguments.instances, arguments.images) if photo.objects]
 named = [(photo, next(iter(photo.objects))) for photo in photos if photo.image.name not in used][: arguments.photos]
@@ -52,7 +52,7 @@ items = [
     for which in (number % 2, 2 + number // 2 % 2)
 ]
 methods = [Method("plain"), Method("plus", ict.plus)]
-answers = evaluate(model, items, methods=methods, steering=ict, max_new_tokens=TOKENS).answers
+answers = evaluate(model, items, methods=methods, steering=ict, controls=False, max_new_tokens=TOKENS).answers
 pairs = [
     (item.benchmark, item.text, *(answers[item.benchmark, each.name][item.id] for each in methods)) for item in items
 ]

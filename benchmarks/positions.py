@@ -23,4 +23,14 @@ methods = [
     if each.top_k in fewest
 ]
 model = HookedLVLM.from_pretrained(ict.model.name)
-print(evaluate(model, questions, methods=["plain", *methods], steering=ict, protocol="paper", max_new_tokens=1))
+print(
+    evaluate(
+        model,
+        questions,
+        methods=["plain", "yes-bias", *methods],
+        steering=ict,
+        protocol="paper",
+        controls=False,
+        max_new_tokens=1,
+    )
+)

@@ -4,19 +4,20 @@ python benchmarks/probe_speed.py INSTANCES.json IMAGES/ [--limit 100] [--keep DI
 """
 
 import argparse
+import tempfile
 import warnings
 from pathlib import Path
 
 import numpy as np
 import torch
-from common import SMOLVLM, hardware, race
+from common import SMOLVLM, hardware, in_memory, race
 from sklearn.svm import LinearSVC
 from sklearn.utils.parallel import Parallel, delayed
 
 from ictlens import HookedLVLM, Recipe, load_coco, train_probes
 from ictlens.analysis.probes import assign_folds
 from ictlens.data.photos import pick
-from ictlens.methods.ict.pairs import collect
+from ictlens.methods.ict.pairs import gather, pairs_of
 from ictlens.methods.ict.split import split
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -64,16 +65,21 @@ model = HookedLVLM.from_pretrained(arguments.model, tiling=False)
 device = model.cfg.device
 photos = pick(load_coco(arguments.instances, arguments.images), arguments.limit, 0)
 subjects = split(photos, detector=None, recipe=Recipe(), holdout=0, prompt="yes-no", seed=0, progress=True).subjects
-levels, _ = collect(model.shared_prefix(), subjects, recipe=Recipe(), seed=0, checkpoint=arguments.keep, progress=True)
-for name, pairs in levels.items():
-    compare(f"{name} level", pairs.trusted, pairs.untrusted, [image.digest for image in pairs.images])
+with tempfile.TemporaryDirectory() as spare:
+    store = gather(
+        model.shared_prefix(), subjects, arguments.keep or Path(spare), recipe=Recipe(), seed=0, progress=True
+    )
+    for name in ("image", "object"):
+        pairs = pairs_of(store, name, subjects)
+        real = [in_memory(side) for side in (pairs.trusted, pairs.untrusted)]
+        compare(f"{name} level", *real, [image.digest for image in pairs.images])
 
 generator = torch.Generator().manual_seed(0)
 trusted, untrusted = torch.randn(2, 1500, 32, 32, 128, generator=generator)
 trusted += 0.3 * torch.rand(32, 32, 1, generator=generator)
 compare("white noise with an offset", trusted, untrusted, None)
 # Two real heads side by side make one of LLaVA's width. Each further row is a blend of two real ones.
-real = torch.stack([levels["object"].trusted, levels["object"].untrusted]).flatten(2, 3)
+real = torch.stack(real).flatten(2, 3)
 heads = torch.randint(real.shape[2], (32, 32, 2), generator=generator)
 for row in range(1500):
     first, second = real[:, torch.randint(real.shape[1], (2,), generator=generator)].unbind(1)

@@ -16,15 +16,15 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from common import SMOLVLM, clock, hardware, limits, race
+from common import SMOLVLM, clock, hardware, in_memory, limits, race
 from peers import Peers
 
-from ictlens import ICT, HookedLVLM, Method, Recipe, Shift, evaluate, load_coco, load_pope, noised_inputs
+from ictlens import ICT, HookedLVLM, Method, Recipe, Shift, collect, evaluate, load_coco, load_pope, noised_inputs
 from ictlens.core.answers import parse_answer
 from ictlens.core.files import json_lines
 from ictlens.core.photo_ids import ImageId
 from ictlens.core.records import read_records
-from ictlens.methods.ict.pairs import WHAT_IS_IT, Subject, collect
+from ictlens.methods.ict.pairs import WHAT_IS_IT, Subject, gather, pairs_of
 from ictlens.tasks.base import Item
 from ictlens.tasks.chair import DESCRIBE
 
@@ -39,7 +39,10 @@ arguments = parser.parse_intermixed_args()
 
 torch.set_grad_enabled(False)
 model = HookedLVLM.from_pretrained(arguments.model, tiling=False)
-peers, run = Peers(arguments.model, model), partial(race, rounds=arguments.rounds)
+peers, run = (
+    Peers(arguments.model, model),
+    partial(race, rounds=arguments.rounds, before=lambda _: model.image_memo.clear()),
+)
 pope = defaultdict(list)
 for split in ("random", "popular", "adversarial"):
     for each in load_pope(arguments.data / f"coco_pope/coco_pope_{split}.json", arguments.data / "coco_pope/images"):
@@ -67,7 +70,9 @@ def ours(per_photo, methods=("plain",), onednn=True):
     def job(number):
         questions = [question for image in photos(number) for question in pope[image][:per_photo]]
         with torch.backends.mkldnn.flags(enabled=onednn, allow_tf32=None):
-            answers = evaluate(model, questions, methods=methods, max_new_tokens=1, progress=False).answers
+            answers = evaluate(
+                model, questions, methods=methods, max_new_tokens=1, controls=False, progress=False
+            ).answers
         names = [getattr(method, "name", method) for method in methods]
         return [answers[each.benchmark, name][each.id] for name in names for each in questions]
 
@@ -146,37 +151,103 @@ def collection():
         chosen = [
             Subject(each, ImageId.of(each.image), [*each.objects.items()][:3], ()) for each in photos(number, rich)
         ]
-        pairs, _ = collect(model.shared_prefix(), chosen, recipe=Recipe(), seed=0)
-        return torch.stack([pairs["image"].trusted, pairs["image"].untrusted, pairs["object"].untrusted], 1).flatten(3)
+        with tempfile.TemporaryDirectory() as folder:
+            store = gather(model.shared_prefix(), chosen, Path(folder), recipe=Recipe(), seed=0)
+            whole, boxes = (pairs_of(store, level, chosen) for level in ("image", "object"))
+            sides = [in_memory(side) for side in (whole.trusted, whole.untrusted, boxes.untrusted)]
+        return torch.stack(sides, 1).flatten(3)
 
     run("Collection, 3 objects per photo", {"transformers": nine_passes}, {"ictlens": five_encodes}, same=close)
 
 
-def cache():
-    def job(read):
-        return lambda number: torch.cat([read(peers.inputs([DESCRIBE], image)) for image in photos(number)])
+def louder(z, hook):
+    """A naive hook, about which ictlens can know nothing."""
+    z[:, -1] *= 1.2
 
-    def own(inputs):
-        kept = model.run_with_cache(inputs, names_filter=lambda name: name.endswith("hook_z"))[1]
+
+def any_hooks():
+    layers = range(0, model.cfg.n_layers, 3)
+
+    def batched(number):
+        with peers.hooked(louder, layers):
+            return theirs(batches(6), 6)(number)
+
+    method = Method("louder", [(f"blocks.{layer}.attn.hook_z", louder) for layer in layers])
+    run("POPE with any hooks, 6 questions per photo", {"transformers": batched}, {"ictlens": ours(6, [method])})
+
+
+def collecting():
+    names = [f"blocks.{layer}.attn.hook_z" for layer in range(model.cfg.n_layers)]
+
+    def batched(number):
+        asked = [([each.prompt("yes-no") for each in pope[image][:6]], image) for image in photos(number)]
+        return torch.cat([peers.z_by_transformers(peers.inputs(*each), last_only=True) for each in asked])
+
+    def own(number):
+        found = collect(model, [each for image in photos(number) for each in pope[image][:6]], names, progress=False)
+        return torch.stack([found[name].flatten(1) for name in names], 1)
+
+    run("collect, 6 prompts per photo", {"transformers": batched}, {"ictlens": own}, same=close)
+
+
+def single_passes(seen):
+    """`run_with_cache` and a hooked pass, each from the photo's file."""
+    layers = range(0, model.cfg.n_layers, 3)
+
+    def before(number):
+        model.image_memo.clear()
+        for image in photos(number) if seen else ():
+            model("What is this?", image=image, return_type=None)
+
+    def each(work):
+        return lambda number: torch.cat([work(image) for image in photos(number)])
+
+    def peer(work):
+        return each(lambda image: work(peers.inputs([DESCRIBE], image)))
+
+    def cached(image):
+        kept = model.run_with_cache(DESCRIBE, image=image, names_filter=lambda name: name.endswith("hook_z"))[1]
         return kept.last_token_z().flatten(2)
 
+    def hooked(image):
+        hooks = [(f"blocks.{layer}.attn.hook_z", louder) for layer in layers]
+        return model.run_with_hooks(DESCRIBE, image=image, fwd_hooks=hooks)[:, -1]
+
+    def by_torch_hooks(inputs):
+        with peers.hooked(louder, layers):
+            return peers.hf(**inputs, use_cache=False).logits[:, -1]
+
     all_peers(1)
-    ways = {
-        "transformers": peers.z_by_transformers,
-        "TransformerBridge": peers.z_by_bridge,
-        "nnsight": peers.z_by_nnsight,
+    readers = {
+        "transformers": peer(peers.z_by_transformers),
+        "TransformerBridge": peer(peers.z_by_bridge),
+        "nnsight": peer(peers.z_by_nnsight),
     }
-    run("run_with_cache of hook_z", {name: job(read) for name, read in ways.items()}, {"ictlens": job(own)}, same=close)
+    writers = {
+        "transformers": peer(by_torch_hooks),
+        "TransformerBridge": peer(partial(peers.hooked_by_bridge, hook=louder, layers=layers)),
+    }
+    which = "a photo seen before" if seen else "a new photo"
+    run(f"run_with_cache of hook_z, {which}", readers, {"ictlens": each(cached)}, same=close, before=before)
+    run(f"run_with_hooks, {which}", writers, {"ictlens": each(hooked)}, same=close, before=before)
+
+
+def new_photo():
+    single_passes(seen=False)
+
+
+def seen_photo():
+    single_passes(seen=True)
 
 
 def captioned(chosen, method, tokens):
     items = [Item(number, image, DESCRIBE) for number, image in enumerate(chosen)]
-    results = evaluate(model, items, methods=[method], max_new_tokens=tokens, protocol="paper", progress=False)
+    results = evaluate(model, items, methods=[method], max_new_tokens=tokens, controls=False, progress=False)
     return list(*(each.values() for each in results.answers.values()))
 
 
 def opera():
-    """OPERA's caption is not beam search's, so these are not compared; tests/test_decoding.py checks it."""
+    """OPERA's caption is not beam search's, so these are not compared; tests/methods/test_decoding.py checks it."""
 
     def beams(number):
         for image in photos(number):
@@ -274,7 +345,10 @@ JOBS = [
     vcd,
     one_question,
     collection,
-    cache,
+    any_hooks,
+    collecting,
+    new_photo,
+    seen_photo,
     opera,
     captions,
     generation,

@@ -15,8 +15,15 @@ own, carried = (ICT.load(work / f"{name}.safetensors") for name in ("steering", 
 shift, paired = carried.shift(), carried.object.shift.any(-1)
 cosines = torch.cosine_similarity(carried.object.shift, own.object.shift, dim=-1)[paired]
 print(f"Mean cosine of the {len(cosines)} carried object-level shifts with the model's own: {cosines.mean():.2f}")
-methods = ["plain", "yes-bias", Method("transfer", shift), Method("transfer-random", shift.randomised())]
+methods = ["plain", "yes-bias", Method("transfer", shift), Method("transfer-random", shift.randomised(), control=True)]
 questions = [load_pope(work / f"{name}.jsonl", images) for name in ("balanced", "adversarial")]
 print(
-    evaluate(HookedLVLM.from_pretrained(own.model.name), questions, methods=methods, steering=own, out=work / "results")
+    evaluate(
+        HookedLVLM.from_pretrained(own.model.name),
+        questions,
+        methods=methods,
+        steering=own,
+        controls=False,
+        out=work / "results",
+    )
 )

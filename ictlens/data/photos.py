@@ -9,7 +9,7 @@ from typing import Protocol
 
 from ictlens.core.errors import InputError
 from ictlens.core.files import seed_from
-from ictlens.core.images import Box
+from ictlens.core.images import Box, as_boxes
 from ictlens.core.photo_ids import ImageId
 
 _DECODERS = 4
@@ -26,6 +26,10 @@ class Photo:
     """The objects that were looked for: those not in `objects` are known to be absent."""
     source: str = field(default="", repr=False)
     """The file and row that it came from, for error messages."""
+
+    def __post_init__(self) -> None:
+        objects = {name: tuple(as_boxes(boxes) or ()) for name, boxes in self.objects.items()}
+        vars(self).update(image=Path(self.image), objects=objects, checked=frozenset(self.checked))
 
     @property
     def labelled(self) -> bool:

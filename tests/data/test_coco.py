@@ -1,13 +1,14 @@
 """Boxes from COCO files: on which photo, and which way up."""
 
 import json
+from pathlib import Path
 
 import pytest
 from conftest import picture
 from PIL import Image
 
-from ictlens import CocoBoxes, InputError, load_chair, load_coco
-from ictlens.core.images import open_image, painted
+from ictlens import CocoBoxes, InputError, Photo, load_chair, load_coco
+from ictlens.core.images import Box, open_image, painted
 from ictlens.data.coco import read_captions
 
 WIDE, SQUARE = (50, 30), (40, 40)
@@ -113,3 +114,8 @@ def test_the_captions_of_namesakes_are_not_mixed(tmp_path):
     file = write(tmp_path / "c.json", [(name, WIDE, (0, 0, 5, 5)) for name in ("a/1.png", "b/1.png")])
     with pytest.raises(InputError, match=r"a/1\.png and b/1\.png share a name"):
         read_captions(file)
+
+
+def test_a_photo_made_by_hand_may_have_a_text_path_and_lists():
+    typed = Photo("cat.png", {"cat": [[1, 2, 3, 4]]}, ["cat", "dog"])
+    assert typed == Photo(Path("cat.png"), {"cat": (Box(1, 2, 3, 4),)}, frozenset({"cat", "dog"}))
