@@ -5,7 +5,9 @@ theme:
   highlightjs: false
 nav:
   - index.md
-  - Use: [method.md, plus.md, exploring.md, hooks.md, transformerlens.md, benchmarks.md, cli.md, models.md, limits.md]
+  - Steer: [hooks.md, transformerlens.md, shifts.md, adding-a-method.md, method.md, plus.md, exploring.md]
+  - Score: [benchmarks.md, scoring.md, cli.md]
+  - Look up: [models.md, provenance.md, files.md, limits.md]
   - Measured: [results.md, performance.md]
   - Build: [architecture.md, adding-a-family.md, contributing.md]
   - api.md
