@@ -101,7 +101,9 @@ def test_the_tables_of_the_command_line_have_every_command_and_option_and_no_oth
 
 
 def test_every_source_file_that_the_manual_names_exists():
-    named = {path for page in PAGES for path in re.findall(r"\b\w+/[\w/]+\.(?:py|txt|sh)\b", page.read_text("utf-8"))}
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    named = set(re.findall(r"(?<![\w/$])\w+/[\w/]+\.(?:py|txt|sh)\b", text))
+    assert "methods/pai.py" in named
     assert {path for path in named if not ((ROOT / path).exists() or (ROOT / "ictlens" / path).exists())} == set()
 
 
