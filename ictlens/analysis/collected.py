@@ -62,13 +62,22 @@ class Collected(Mapping[Any, Tensor]):
         return self.provenance.model.shape[0] if self.provenance.model else 0
 
     def rows(self, site: Site, at: str | None = None) -> Float[Tensor, "row ..."]:
-        """A site's activations in every layer, in memory: [row, layer, ...], or [row, width] for `image_embed`."""
+        """A site's activations in every layer, as a cache gives them: [prompt, layer, ...].
+
+        A prompt's several tokens are averaged, in float32. `image_embed` gives [image_token, width].
+        """
         if at not in (None, self.at):
             raise InputError(f"these activations were collected with at={self.at!r}, not {at!r}")
         names = list(dict.fromkeys(hook_name(site, layer) for layer in range(self._n_layers)))
         if missing := [name for name in names if name not in self.tensors]:
             raise InputError(f"{missing[0]} was not collected; a shift or probe needs its site in every layer")
-        return self[names[0]] if site == "image_embed" else torch.stack([self[name] for name in names], 1)
+        return self[names[0]] if site == "image_embed" else torch.stack([self._per_prompt(name) for name in names], 1)
+
+    def _per_prompt(self, name: str) -> Float[Tensor, "prompt ..."]:
+        if self.at == "last":
+            return self[name]
+        counts = self.source.unique_consecutive(return_counts=True)[1].tolist()
+        return torch.stack([tokens.mean(0, dtype=torch.float32) for tokens in self[name].split(counts)])
 
     def made_from(self, _: object) -> Provenance:
         """What a shift made from it remembers."""

@@ -18,6 +18,7 @@ from ictlens.core.errors import InputError, check_choice
 from ictlens.core.files import digest
 from ictlens.core.images import ImageLike, open_image, pixel_digest
 from ictlens.core.lock import exclusive
+from ictlens.core.photo_ids import ImageId
 from ictlens.core.processes import from_main, is_main
 from ictlens.core.provenance import Provenance
 from ictlens.core.row_store import RowStore
@@ -26,6 +27,7 @@ from ictlens.data.photos import Photo, identify
 from ictlens.engine.prefix import PrefixPath
 from ictlens.engine.scene import Scene
 from ictlens.models.hooked import HookedLVLM
+from ictlens.models.inputs import PER_TOKEN
 from ictlens.models.names import NamesFilter
 from ictlens.tasks.base import Item
 from ictlens.tasks.yesno import check_prompt
@@ -33,6 +35,7 @@ from ictlens.tasks.yesno import check_prompt
 type At = Literal["last", "image", "question", "reply"]
 
 _ROWS_PER_UNIT, _ROWS_PER_BATCH = 64, 8
+_REMEDY = "write to another folder, or delete this one"
 
 
 class _Row(NamedTuple):
@@ -59,8 +62,8 @@ def collect(
         rows: Questions, as from `load_pope`; or prompts, `(prompt, image)` or `(prompt, image, reply)` tuples, or
             dicts with those keys.
         names: Hook points: a name, a list of names or a predicate.
-        at: `last` gives a row for each prompt, at its last token. `image`, `question` and `reply` give a row for
-            each such token.
+        at: `last` gives a row for each prompt, at its last token, which comes before any reply. `image`, `question`
+            and `reply` give a row for each such token.
         out: A folder to write to, from which the tensors are then memory-mapped. The same call resumes from it.
         prompt: The name of the instruction that follows a yes/no `Question`, as in `evaluate`.
         progress: Show a progress bar.
@@ -77,8 +80,12 @@ def collect(
     def photo(row: _Row) -> str | None:
         return ids[row.image].digest if isinstance(row.image, Path) else pixels.get(id(row.image))
 
+    def read(unit: tuple[_Row, ...]) -> dict[str, Tensor]:
+        return path.within_memory(partial(_read, path, unit, chosen, at))
+
     units = [unit for _, same in groupby(given, photo) for unit in batched(same, _ROWS_PER_UNIT, strict=False)]
-    now = replace(path.provenance, photos=frozenset(ids.values()))
+    opened = {Path(name) for image in arrays.values() if (name := getattr(image, "filename", None))}
+    now = replace(path.provenance, photos=frozenset([*ids.values(), *map(ImageId.of, filter(Path.is_file, opened))]))
     now = now if ids or pixels else replace(now, preprocessing={})
     asked = digest(at, chosen, [(row.prompt, photo(row), row.reply) for row in given])[:16]
     with ExitStack() as stack:
@@ -89,13 +96,9 @@ def collect(
             _require_same(store, folder, now, asked)
             store.check([*chosen, SOURCE])
         store.begin({"at": at, "asked": asked, "units": len(units), "provenance": now.to_json()})
-        run(
-            units,
-            lambda unit: path.within_memory(partial(_read, path, unit, chosen, at)),
-            store,
-            "Collecting",
-            progress=progress,
-        )
+        if is_main() and store.has(0) and now.exact["torch hooks"]:  # no digest can tell that one was edited
+            _require_unchanged(store, folder, read(units[0]))
+        run(units, read, store, "Collecting", progress=progress)
         if out is None:
             return from_main(lambda: _in_memory(Collected.load(folder)))
         from_main(lambda: None)  # the others wait until the main process has written the last rows
@@ -125,18 +128,28 @@ def _check(model: HookedLVLM, rows: list[_Row], names: list[str], at: At) -> Non
             raise InputError(f"{name} exists at image tokens only; pass at='image'")
     for row in rows:
         model.prompter.chat(row.prompt, row.image is not None)  # refuses a bad prompt before the long run
-        if (at == "image" and row.image is None) or (at == "reply" and not row.reply):
+        if (
+            (at == "image" and row.image is None)
+            or (at == "reply" and not row.reply)
+            or (at == "question" and not row.prompt)
+        ):
             raise InputError(f"at={at!r}, but row {row.number} has no {at}")
 
 
 def _require_same(store: RowStore, folder: Path, now: Provenance, asked: str) -> None:
     if store.about:
-        remedy = "write to another folder, or delete this one"
-        Provenance.from_json(store.about["provenance"]).require(
-            now, f"{folder}: an earlier run", exact=True, remedy=remedy
-        )
+        before = Provenance.from_json(store.about["provenance"])
+        before.require(now, f"{folder}: an earlier run", exact=True, remedy=_REMEDY)
         if store.about["asked"] != asked:
-            raise InputError(f"{folder}: an earlier run collected other rows, names or tokens; {remedy}")
+            raise InputError(f"{folder}: an earlier run collected other rows, names or tokens; {_REMEDY}")
+
+
+def _require_unchanged(store: RowStore, folder: Path, first: Mapping[str, Tensor]) -> None:
+    """Refuse stored rows unless they begin with these, up to rounding."""
+    for name, rows in first.items():
+        tolerance = max(1e-3, 8 * torch.finfo(rows.dtype).eps) if rows.is_floating_point() else 0
+        if (store.mapped(name)[: len(rows)] - rows).float().norm() > tolerance * rows.float().norm():
+            raise InputError(f"{folder}: an earlier run got another {name}, so a torch hook has changed; {_REMEDY}")
 
 
 def _read(path: PrefixPath, unit: tuple[_Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
@@ -152,6 +165,9 @@ def _read(path: PrefixPath, unit: tuple[_Row, ...], names: list[str], at: At) ->
 def _read_plainly(path: PrefixPath, rows: tuple[_Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
     model, kept = path.model, {}
     inputs = model.prepare([row.prompt for row in rows], image=rows[0].image, reply=[row.reply for row in rows])
+    # With the padding behind, each token has the rotary position that it has when its prompt runs alone.
+    order = inputs["attention_mask"].argsort(dim=1, descending=True, stable=True)
+    inputs = inputs.changed({name: inputs[name].gather(1, order) for name in PER_TOKEN if name in inputs})
 
     def keep(activation: Tensor, hook: Any) -> None:
         kept[hook.name] = (

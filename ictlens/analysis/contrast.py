@@ -34,7 +34,8 @@ def mean_shift(
     tensor([2.])
     """
     check_choice("scale", scale, Scale)
-    at = getattr(trusted, "at", at) if at == "last" else at
+    if at == "last":  # collected activations know where they were read
+        at = getattr(trusted[0] if isinstance(trusted, list | tuple) and trusted else trusted, "at", at)
     first, second = contrast(trusted, untrusted, site, at)
     difference = first.mean(0, dtype=torch.float32) - second.mean(0, dtype=torch.float32)
     if scale == "spread":

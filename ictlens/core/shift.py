@@ -51,7 +51,7 @@ class Shift:
     """[layer, head, d_head] for `z`, [width] for `image_embed`, and [layer, d_model] elsewhere. There, d_model may be
     cut into slices that count as heads, as in ICT's released code."""
     positions: Steered = "last"
-    """A shift of `image_embed` acts at every image token, whatever this says."""
+    """For a shift of `image_embed` it is always `image`."""
     model: ModelId | None = None
     """The model that it was measured on, which alone accepts it; None if any of this shape may."""
     site: Site = "z"
@@ -69,6 +69,8 @@ class Shift:
             raise InputError(f"a shift of {self.site} is {axes}, not {list(self.vectors.shape)}")
         if not self.vectors.isfinite().all():
             raise InputError("the shift holds NaN or infinite values")
+        if self.site == "image_embed":
+            object.__setattr__(self, "positions", "image")
 
     @classmethod
     def made_from(cls, provenance: Provenance, vectors: Tensor, positions: Steered = "last", site: Site = "z") -> Shift:
@@ -107,7 +109,7 @@ class Shift:
     @property
     def phases(self) -> frozenset[Phase] | None:
         """The tokens that it changes, if the shared prefix can apply it."""
-        return None if self.site == "image_embed" else _PHASES.get(self.positions)
+        return _PHASES.get(self.positions)
 
     @property
     def digest(self) -> str:
@@ -157,6 +159,9 @@ class Shift:
             raise InputError(f"cannot add {self} and {other}: sites, shapes and positions must agree; join their hooks")
         vectors = self.vectors + other.vectors.to(self.vectors.device)
         return self.made_from(self.provenance.joined(other.provenance), vectors, self.positions, self.site)
+
+    def __radd__(self, other: int) -> Shift:
+        return self if other == 0 else NotImplemented  # `sum` starts from 0
 
     def __sub__(self, other: Shift) -> Shift:
         return self + -other
@@ -215,7 +220,7 @@ class Shift:
             return cls.made_from(provenance, tensors["vectors"], about["positions"], about["site"])
 
 
-class _ShiftHook(FittedHook):
+class ShiftHook(FittedHook):
     """The hook function for one layer of a shift."""
 
     source: Shift
@@ -227,12 +232,18 @@ class _ShiftHook(FittedHook):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(positions={self.source.positions!r})"
 
-    def transferred(self) -> _ShiftHook:
+    def along(self, shift: Shift) -> ShiftHook:
+        """The same hook function for another shift of this shape."""
         other = copy.copy(self)
-        other.source = self.source.transferred()
+        ShiftHook.__init__(other, shift, self.layer)
         return other
 
+    def transferred(self) -> ShiftHook:
+        return self.along(self.source.transferred())
+
     def _placed_like(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != self._vectors.shape[-1]:  # only the activation shows how wide `image_embed` is
+            raise InputError(f"{self.source} is {self._vectors.shape[-1]} wide, but that site is {x.shape[-1]} here")
         if self._vectors.requires_grad:  # a shift that is being trained must not be kept between passes
             return self._vectors.to(x)
         if (self._placed.device, self._placed.dtype) != (x.device, x.dtype):
@@ -256,14 +267,14 @@ class _ShiftHook(FittedHook):
         return torch.arange(x.shape[1], device=x.device)[None] == x.shape[1] - 1
 
 
-class AddShift(_ShiftHook):
+class AddShift(ShiftHook):
     """Adds one layer of a shift."""
 
     def __call__(self, activation: Tensor, hook: Any = None) -> Tensor:
         return self._changed(activation, self._placed_like(activation), hook)
 
 
-class ProjectOut(_ShiftHook):
+class ProjectOut(ShiftHook):
     """Removes the component along one layer of a shift, in float32."""
 
     def __init__(self, shift: Shift, layer: int, alpha: float) -> None:
