@@ -6,9 +6,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import ictlens
-from ictlens.cli.options import FITTED_ON, Device, Dtype, OptionalSteering, Transfer, load_model
+from ictlens.cli.options import FITTED_ON, Device, Dtype, OptionalSteering, Pad, Tiling, Transfer, load_fit, load_model
 from ictlens.core.errors import InputError
 lazy from ictlens.core.images import open_image
+lazy from ictlens.methods.choosing import resolve
 
 
 def ask(
@@ -21,13 +22,16 @@ def ask(
     ] = None,
     max_new_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 128,
     transfer: Transfer = False,
+    tiling: Tiling = None,
+    pad: Pad = None,
     dtype: Dtype = None,
     device: Device = None,
 ) -> None:
     """Print the plain and the steered answer, with the confidence in a yes or no and in each object named."""
-    photo, fit = open_image(image), ictlens.ICT.load(steering) if steering else None
-    if not (name := model or (fit and fit.model.name)):
+    photo, fit = open_image(image), load_fit(steering, tiling, pad, transfer) if steering else None
+    if not (fit or method) or not (name := model or (fit and fit.model.name)):
         raise InputError("give --steering, or --model and --method")
-    hooked = load_model(name, dtype, device, None, None)
-    options: dict[str, Any] = {"method": method, "transfer": transfer, "max_new_tokens": max_new_tokens}
+    chosen = resolve([method], fit, seed=0)[0][0] if method else None
+    hooked = load_model(name, dtype, device, tiling, pad)
+    options: dict[str, Any] = {"method": chosen, "transfer": transfer, "max_new_tokens": max_new_tokens}
     print(ictlens.ask(hooked, question, image=photo, steering=fit, **options))

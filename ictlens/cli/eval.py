@@ -22,6 +22,7 @@ from ictlens.cli.options import (
     Tiling,
     Transfer,
     Words,
+    load_fit,
     load_model,
     load_question_files,
     required,
@@ -30,16 +31,7 @@ from ictlens.core.errors import InputError
 lazy from ictlens.evaluation.controls import with_controls
 lazy from ictlens.evaluation.folder_files import check_results_folder
 lazy from ictlens.methods.choosing import resolve
-lazy from ictlens.methods.ict.fit import ICT
 lazy from ictlens.tasks.base import by_benchmark
-
-
-def _steering(path: Path, switches: dict[str, bool | None], transfer: bool) -> ICT:
-    fit = ICT.load(path)
-    for name, wanted in switches.items():
-        if wanted is not None and not transfer and fit.provenance.switches.get(name, wanted) != wanted:
-            raise InputError(f"{path}: was fitted with {name}={not wanted}; leave that option out, or add --transfer")
-    return fit
 
 
 def evaluate(
@@ -92,7 +84,7 @@ def evaluate(
     if not steering and (alpha, beta, top_k) != (None, None, None):
         raise InputError("--alpha, --beta and --top-k need --steering")
     names = [name for given in method or [] for name in given.split(",")]
-    fit = _steering(steering, {"tiling": tiling, "pad": pad}, transfer).at(alpha, beta, top_k) if steering else None
+    fit = load_fit(steering, tiling, pad, transfer).at(alpha, beta, top_k) if steering else None
     options: dict[str, Any] = {
         "prompt": prompt,
         "protocol": protocol,

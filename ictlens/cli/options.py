@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from ictlens.core.errors import InputError
+lazy from ictlens.methods.ict.fit import ICT
 lazy from ictlens.models.hooked import HookedLVLM
 lazy from ictlens.tasks.any_file import load_questions
 
@@ -40,6 +41,15 @@ PageFile = Annotated[Path, Option(help="The HTML file to write.")]
 def load_model(name: str, dtype: str | None, device: str | None, tiling: bool | None, pad: bool | None) -> HookedLVLM:
     device, device_map = (None, "auto") if device == "auto" else (device, None)
     return HookedLVLM.from_pretrained(name, dtype=dtype, device=device, device_map=device_map, tiling=tiling, pad=pad)
+
+
+def load_fit(path: Path, tiling: bool | None, pad: bool | None, transfer: bool) -> ICT:
+    """The fit in a file. Its own preprocessing would override these options, so they must not contradict it."""
+    fit = ICT.load(path)
+    for name, wanted in {"tiling": tiling, "pad": pad}.items():
+        if wanted is not None and not transfer and fit.provenance.switches.get(name, wanted) != wanted:
+            raise InputError(f"{path}: was fitted with {name}={not wanted}; leave that option out, or add --transfer")
+    return fit
 
 
 def required(images: Path | None) -> Path:

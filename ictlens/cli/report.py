@@ -6,14 +6,14 @@ from typing import Annotated
 from typer import Option
 
 import ictlens
-from ictlens.cli.options import PageFile, Steering
+from ictlens.cli.options import OptionalSteering, PageFile
 
 
 def report(
-    steering: Steering,
+    steering: OptionalSteering = None,
     results: Annotated[list[Path] | None, Option(help="A folder from `eval` or `sweep`. May be repeated.")] = None,
     out: PageFile = Path("report.html"),
 ) -> None:
-    """Write one HTML file of a fit and its results, which opens with no network and no Python."""
+    """Write one HTML file of a fit, of results or of both, which opens with no network and no Python."""
     ictlens.write_report(out, steering, *results or [])
     print(f"Open {out} in a browser.")

@@ -1,5 +1,6 @@
 """`ictlens sweep`."""
 
+from contextlib import suppress
 from typing import Annotated, Any
 
 from typer import Option
@@ -19,14 +20,24 @@ from ictlens.cli.options import (
     ResultsFolder,
     Tiling,
     Transfer,
+    load_fit,
     load_model,
     load_question_files,
     numbers,
 )
+from ictlens.core.errors import InputError
 lazy from ictlens.evaluation.folder_files import check_results_folder
 lazy from ictlens.methods.choosing import swept
 lazy from ictlens.tasks.base import by_benchmark
 lazy from ictlens.viz.report import SWEEP_PAGE, write_sweep
+
+
+def _value(text: str) -> Any:
+    """A number, True or False if the text spells one, and else the text."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return {"true": True, "false": False}.get(text.strip().lower(), text.strip())
 
 
 def sweep(
@@ -54,10 +65,10 @@ def sweep(
     given = {"alpha": (alpha, float), "beta": (beta, float), "top_k": (top_k, int)}
     grid = {name: numbers(texts, kind, f"--{name.replace('_', '-')}") for name, (texts, kind) in given.items() if texts}
     for name, _, values in (each.partition("=") for each in setting or []):
-        grid[name.strip()] = numbers(
-            [values], lambda text: int(text) if text.strip().isdigit() else float(text), f"--set {name}"
-        )
-    fit = ictlens.ICT.load(steering) if steering else None
+        if not values:
+            raise InputError(f"--set takes NAME=1,2,3, not {name!r}")
+        grid[name.strip()] = list(map(_value, values.split(",")))
+    fit = load_fit(steering, tiling, pad, transfer) if steering else None
     names = ["plain", "yes-bias", *(each.name for each in swept(method, fit, grid, seed=0)[0])]
     check_results_folder(out, by_benchmark(items), methods=names, inputs=[steering])
     SWEEP_PAGE.check(out / "sweep.html")

@@ -16,6 +16,8 @@ from ictlens.evaluation.folder_files import ANSWERS
 from ictlens.tasks.replies import to_answer
 
 REMEDY = "write to another folder, or delete this one"
+NO_DIGEST = "hooks"
+"""Stands in a file's settings for steering that is arbitrary code."""
 
 _ROW_OPENING = b'{"question_id": '
 _FORMAT_1_SETTINGS = {"format", "model", "weights", "processor", "preprocessing", "prompt", "seed", "method"}

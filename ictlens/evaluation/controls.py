@@ -5,9 +5,10 @@ from dataclasses import replace
 from itertools import count
 
 from ictlens.core.answers import Answer
-from ictlens.core.shift import Shift
+from ictlens.evaluation.answer_file import NO_DIGEST
 from ictlens.methods.baselines import best_bias
 from ictlens.methods.choosing import Fit
+from ictlens.methods.hooks import randomised
 from ictlens.methods.method import Method
 from ictlens.methods.registry import named
 
@@ -30,19 +31,17 @@ def with_controls(
     lineup = {method.name.lower(): method for method in added} | {method.name.lower(): method for method in methods}
     controlled = {getattr(method.shift, "digest", None) for method in methods if method.control}
     for method in tested:
-        if isinstance(shift := method.ablation_of or method.shift, Shift):
-            random = shift.randomised(seed=seed)
-            if random.digest not in controlled:
-                controlled.add(random.digest)
-                names = (
-                    f"{method.name}-{_RANDOM}" + f"-{number}" * (number > 1) if number else _RANDOM
-                    for number in count()
-                )
-                name = next(
-                    n for n in names if n.lower() not in lineup and stored.get(n, random.digest) == random.digest
-                )
-                details = {} if method.ablation_of else method.details
-                lineup[name.lower()] = Method(name, random, details=details, control=True)
+        random = randomised(method.ablation_of or method.shift, seed=seed)
+        digest = getattr(random, "digest", None)
+        if random is None or (digest and digest in controlled):
+            continue
+        controlled.add(digest)
+        # Without a digest, only its name ties a stored control to its method.
+        numbers, stamp = count(0 if digest else 1), digest or NO_DIGEST
+        names = (f"{method.name}-{_RANDOM}" + f"-{number}" * (number > 1) if number else _RANDOM for number in numbers)
+        name = next(name for name in names if name.lower() not in lineup and stored.get(name, stamp) == stamp)
+        details = {} if method.ablation_of else method.details
+        lineup[name.lower()] = Method(name, random, details=details, control=True)
     return list(lineup.values())
 
 

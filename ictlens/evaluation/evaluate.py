@@ -12,6 +12,7 @@ from ictlens.core.errors import InputError
 from ictlens.core.photo_ids import ImageId, PhotoSet
 from ictlens.core.processes import from_main
 from ictlens.data.photos import located
+from ictlens.evaluation.answer_file import NO_DIGEST
 from ictlens.evaluation.answering import Answering, Job
 from ictlens.evaluation.controls import is_cross_fitted, with_controls, with_plain_to_fit_on
 from ictlens.evaluation.folder import Folder
@@ -58,6 +59,7 @@ def evaluate(
         prompt: The name of the instruction after a yes/no question, in place of the steering's or `yes-no`.
         protocol: `disjoint` leaves out the photos that any method was fitted or tuned on; `paper` keeps them.
         transfer: Allow steering that was fitted on another model of the same shape, or on images prepared otherwise.
+            The yes-bias is then cross-fitted, since the fit's was tuned for its own model.
         controls: Add plain decoding, the yes-bias and, for each shift, a random one of the same norm.
         max_new_tokens: In place of each benchmark's own limit.
         limit: Use only each benchmark's first so many photos.
@@ -87,7 +89,7 @@ def evaluate(
     settings = {"seed": seed, "steering": steering and steering.digest, "fit": steering and steering.fit_digest}
     with folder.held(path, prompt, settings):
         if controls:
-            chosen = with_controls(chosen, steering, seed=seed, stored=from_main(folder.shifts))
+            chosen = with_controls(chosen, None if transfer else steering, seed=seed, stored=from_main(folder.shifts))
         chosen = with_plain_to_fit_on(chosen)
         jobs = [job for items in benchmarks.values() for job in _jobs(folder, items, ids, chosen, max_new_tokens)]
         running = [method.name for method in chosen]
@@ -128,9 +130,13 @@ def _applies(method: Method, items: Sequence[Item]) -> bool:
 
 def _details(method: Method) -> dict[str, Any]:
     """Its settings as JSON values."""
-    return json.loads(
-        json.dumps(dict(method.details), default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
-    )
+    text = json.dumps(dict(method.details), default=lambda x: x.tolist() if hasattr(x, "tolist") else _stable(str(x)))
+    return json.loads(text)
+
+
+def _stable(text: str) -> str:
+    """Without memory addresses, which differ from run to run."""
+    return re.sub(r" at 0x\w+", "", text)
 
 
 def _jobs(
@@ -146,9 +152,9 @@ def _jobs(
                 **_details(method),
                 "method": method.name,
                 "version": method.version,
-                "decoding": re.sub(r" at 0x\w+", "", repr(decoder)),
+                "decoding": _stable(repr(decoder)),
                 **asdict(task),
-                "steering": method.shift and getattr(method.shift, "digest", "hooks"),
+                "steering": method.shift and getattr(method.shift, "digest", NO_DIGEST),
                 "yes_bias": method.yes_bias,
                 "details": _details(method),
             }

@@ -112,7 +112,13 @@ class Folder:
                 raise InputError(f"{file}: an earlier run asked other questions, or about other photos; {REMEDY}")
 
     def answer_file(self, benchmark: str, name: str, settings: Mapping[str, Any]) -> AnswerFile:
-        """The answers that method `name` has given so far. They must come from the same `settings`."""
+        """The answers that method `name` has given so far. They must come from the same `settings`.
+
+        On the folder's other benchmarks too, that name must stand for the same method.
+        """
+        for file in filter(ANSWERS.owns, self.path.glob(f"answers/*/{name}.jsonl")) if self.path else ():
+            same = {key: settings[key] for key in ("version", "steering")}
+            require_same(file, {"version": 1, **first_row(file)["settings"]}, same)
         return AnswerFile(self._under(benchmark, f"{name}.jsonl"), {**settings, **self._shared}, self._inputs)
 
     def stored(self, benchmark: str, method: str) -> list[AnswerFile]:

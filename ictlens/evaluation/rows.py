@@ -62,7 +62,8 @@ def metrics_of(row: Row) -> list[Metric]:
     elif known:
         return known
     own = [name for name in names if isinstance(row[name], float) and _DERIVED.sub("", name) == name]
-    return known + [Metric(name, headline=f"{name}_low" in row) for name in own if name not in _BUILT_IN]
+    others = {*_BUILT_IN, "unparsed"}  # that count is a float in a mean over seeds
+    return known + [Metric(name, headline=f"{name}_low" in row) for name in own if name not in others]
 
 
 def lead_metric(row: Row) -> Metric | None:

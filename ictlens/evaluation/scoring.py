@@ -63,5 +63,9 @@ def score_all(
     for name, scores in score(items, photos, answers).items():
         row, columns = {"benchmark": items[0].benchmark, "method": name, **scores}, entrants[name].columns
         # A setting that is named like a score must not take its place.
-        rows[name] = row | {f"setting_{key}" if key in row else key: value for key, value in columns.items()}
+        renamed = {key: f"setting_{key}" for key in columns if key in row}
+        row |= {renamed.get(key, key): value for key, value in columns.items()}
+        if "swept_over" in row:
+            row["swept_over"] = ",".join(renamed.get(key, key) for key in row["swept_over"].split(","))
+        rows[name] = row
     return rows, {name: repeats[0] for name, repeats in answers.items()}

@@ -44,11 +44,14 @@ def sweep(
     if not all(items[0].task.yes_no for items in benchmarks.values()):
         raise InputError("a sweep takes yes/no questions only")
     given = {"alpha": alphas, "beta": betas, "top_k": top_ks, **grid}
-    lists = {name: [_number(each) for each in values] for name, values in given.items() if values is not None}
+    lists = {name: _listed(values) for name, values in given.items() if values is not None}
     methods, steering = swept(method, steering, {k: v for k, v in lists.items() if v}, seed=options.get("seed", 0))
     options = {"controls": False, "max_new_tokens": 1, **options}
     return evaluate(model, benchmarks.values(), methods=["plain", "yes-bias", *methods], steering=steering, **options)
 
 
-def _number(value: Any) -> Any:
-    return value.item() if hasattr(value, "item") else value
+def _listed(values: Any) -> list[Any]:
+    """One value or many, as a list of Python's own values."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    values = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    return [each.tolist() if hasattr(each, "tolist") else each for each in values]

@@ -1,6 +1,6 @@
 """Any hook list, or any function that builds one, as an intervention."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from ictlens.core.errors import InputError
 from ictlens.core.interventions import FittedHook, FwdHooks, Host, Intervention, provenance_of
 from ictlens.core.provenance import Provenance
-from ictlens.core.shift import AddShift
+from ictlens.core.shift import AddShift, Shift, ShiftHook
 from ictlens.engine.reply import Check
 lazy from ictlens.engine.example import Example
 lazy from ictlens.engine.plain import hooks_for
@@ -31,11 +31,12 @@ class Hooks:
     def _sources(self) -> list[Any]:
         """The interventions among its parts, and those behind the fitted hooks in its lists."""
         fitted = [function.source for _, function in self._listed if isinstance(function, FittedHook)]
-        return list(dict.fromkeys([*(part for part in self.parts if hasattr(part, "hooks")), *fitted]))
+        own = [part for part in self.parts if hasattr(part, "hooks")]
+        return list({id(each): each for each in (*own, *fitted)}.values())
 
     @property
     def provenance(self) -> Provenance:
-        return reduce(Provenance.joined, map(provenance_of, self._sources), Provenance())
+        return reduce(Provenance.joined, map(made_from, self._sources), Provenance())
 
     def check(self, host: Host) -> None:
         """Refuse a model that a fitted part was not made for, or that lacks a hook point."""
@@ -50,8 +51,8 @@ class Hooks:
 
         def moved(each: Any) -> Any:
             if isinstance(each, list):
-                return [(name, moved(function)) for name, function in each]
-            return each.transferred() if hasattr(each, "transferred") else each
+                return [(name, transferred(function)) for name, function in each]
+            return (lambda example: transferred(as_intervention(each(example)))) if _builds(each) else transferred(each)
 
         return replace(self, parts=tuple(map(moved, self.parts)))
 
@@ -76,6 +77,34 @@ class Hooks:
         return next((check for checker in checkers if checker and (check := checker(example))), None)
 
 
+def made_from(given: Intervention | None) -> Provenance:
+    """An intervention's provenance, with the photos that it lists as `seen`."""
+    own = provenance_of(given)
+    return replace(own, photos=own.photos | frozenset(getattr(given, "seen", ())))
+
+
+def transferred(given: Any) -> Any:
+    """An intervention or a hook function that any model of the right shape accepts."""
+    return given.transferred() if hasattr(given, "transferred") else given
+
+
+def randomised(given: Intervention | None, *, seed: int) -> Intervention | None:
+    """A control: only the shifts that it adds or projects out, each in random directions. None if it has none."""
+    if isinstance(given, Shift):
+        return given.randomised(seed=seed)
+    hooks = _shift_hooks(given)
+    sources = dict.fromkeys(function.source for _, function in hooks)
+    random = {shift: shift.randomised(seed=seed + number) for number, shift in enumerate(sources)}
+    return as_intervention([(name, function.along(random[function.source])) for name, function in hooks])
+
+
+def _shift_hooks(given: Any) -> list[tuple[Any, ShiftHook]]:
+    if isinstance(given, Hooks):
+        return [hook for part in given.parts for hook in _shift_hooks(part)]
+    hooks = given.hooks() if isinstance(given, Shift) else given if isinstance(given, list) else []
+    return [(name, function) for name, function in hooks if isinstance(function, ShiftHook)]
+
+
 def _builds(part: Any) -> bool:
     return callable(part) and not hasattr(part, "hooks")
 
@@ -84,9 +113,9 @@ def as_intervention(given: Any) -> Intervention | None:
     """What a user gave as a method's hooks, in the form that the engines take."""
     if hasattr(given, "as_intervention"):  # a fit
         return given.as_intervention()
-    if given is None or hasattr(given, "hooks"):
+    if given is None or (hasattr(given, "hooks") and isinstance(given, Hashable)):
         return given
-    if callable(given):
+    if callable(given) or hasattr(given, "hooks"):
         return Hooks((given,))
     hooks = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(each, tuple | list) and len(each) == 2 and callable(each[1]) for each in hooks):

@@ -1,7 +1,7 @@
 """What a method is."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import KW_ONLY, InitVar, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,14 +10,13 @@ from typing import Any
 from ictlens.core.answers import Answer, has_thinking
 from ictlens.core.errors import InputError
 from ictlens.core.image_files import images_in
-from ictlens.core.interventions import provenance_of
 from ictlens.core.photo_ids import ImageId
 from ictlens.core.provenance import Provenance
 from ictlens.core.shift import Shift
 from ictlens.engine.decoder import Decoder
-from ictlens.engine.rules import Rule
+from ictlens.engine.rules import LogitRule, Rule
 from ictlens.engine.stepwise import Stepwise
-from ictlens.methods.hooks import Checker, Hooks, as_intervention
+from ictlens.methods.hooks import Checker, Hooks, as_intervention, made_from, transferred
 
 GREEDY: tuple[Decoder, ...] = (Stepwise(),)
 
@@ -58,11 +57,11 @@ class Method:
     def __post_init__(self, rule: Rule | None, check: Checker | None) -> None:
         if not (isinstance(self.name, str) and re.fullmatch(r"[^\W_][\w .,=+-]*", self.name)):
             raise InputError(f"a method's name also names files, so {self.name!r} will not do")
-        shift = as_intervention(self.shift)
+        shift, seen = as_intervention(self.shift), self.fitted_on or ()
         vars(self).update(
             shift=shift if check is None else Hooks((shift,) * (shift is not None), check),
             decoders=tuple(self.decoders if rule is None else _with_rule(self.name, self.decoders, rule)),
-            fitted_on=tuple([self.fitted_on] if isinstance(self.fitted_on, str | Path) else self.fitted_on or ()),
+            fitted_on=tuple(seen if isinstance(seen, Iterable) and not isinstance(seen, str) else [seen]),
         )
         for decoder in self.decoders:
             if hasattr(decoder, "accepts") and not decoder.accepts(self.shift):
@@ -76,7 +75,7 @@ class Method:
             raise InputError("fitted_on takes photos, questions, image files or a folder")
         paths = {Path(each) for each in given if not isinstance(each, ImageId)}
         files = {image for path in paths for image in (images_in(path) if path.is_dir() else [path])}
-        own, known = provenance_of(self.shift), {each for each in given if isinstance(each, ImageId)}
+        own, known = made_from(self.shift), {each for each in given if isinstance(each, ImageId)}
         return replace(own, photos=own.photos | known | set(map(ImageId.of, files)))
 
     @property
@@ -86,8 +85,9 @@ class Method:
 
     def transferred(self) -> Method:
         """The same method, which any model of the right shape accepts."""
-        shift = self.shift.transferred() if hasattr(self.shift, "transferred") else self.shift
-        return replace(self, shift=shift, ablation_of=self.ablation_of and self.ablation_of.transferred())
+        if self.control and self.yes_bias is not None:  # a number that was tuned on another model is no control
+            return replace(self, yes_bias=None, details={"cross_fitted": True})
+        return replace(self, shift=transferred(self.shift), ablation_of=transferred(self.ablation_of))
 
     def finish(self, answer: Answer) -> Answer:
         """The method's answer, given its decoder's."""
@@ -124,6 +124,9 @@ def _is_greedy(method: Method) -> bool:
 
 
 def _with_rule(name: str, decoders: Iterable[Decoder], rule: Rule) -> Iterable[Decoder]:
+    if not all(hasattr(rule, part) for part in ("sides", "combine", "cutoff")):
+        raise InputError(f"{name!r}: rule= takes LogitRule([SidePass, ...], function), not a {type(rule).__name__}")
+    rule = rule if isinstance(rule, Hashable) else LogitRule(rule.sides, rule.combine, rule.cutoff)
     for decoder in decoders:
         if not isinstance(decoder, Stepwise) or decoder.rule:
             raise InputError(f"{name!r}: a rule on logits combines neither with a beam search nor with another rule")

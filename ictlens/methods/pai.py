@@ -4,6 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ictlens.core.errors import InputError
 from ictlens.core.interventions import FwdHooks
 from ictlens.engine.rules import LogitRule, SidePass
 from ictlens.methods.method import Method
@@ -22,6 +23,9 @@ def pai(alpha: float = 0.2, gamma: float = 1.1, start: float = 2 / 32, cutoff: f
         start: The first layer whose scores are raised, as a share of the model's depth.
         cutoff: A token needs this share of the top probability to be chosen.
     """
+
+    if not 0 <= start <= 1:
+        raise InputError(f"PAI's start={start} is a share of the depth, from 0 to 1")
 
     def boost(scores: Float[Tensor, "batch head pos key_pos"], hook: LivePoint) -> Tensor:
         where = hook.positions.response[:, None, :, None] & hook.key_positions.image[:, None, None, :]

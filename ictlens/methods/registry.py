@@ -2,7 +2,9 @@
 
 import inspect
 import runpy
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, reduce
 from importlib import import_module
@@ -39,7 +41,8 @@ class Entry:
     def __call__(self, settings: Mapping[str, Any] = frozendict(), **context: Any) -> Method:
         """The method. Of the `context` (`steering` and `seed`), the function gets what it has parameters for."""
         parameters = inspect.signature(self.build).parameters
-        if unknown := [name for name in settings if name not in parameters or name in _CONTEXT]:
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        if unknown := [name for name in settings if not (takes_any or name in parameters) or name in _CONTEXT]:
             known = ", ".join(name for name in parameters if name not in _CONTEXT) or "none"
             raise InputError(f"method {self.name!r} has no setting {unknown[0]!r}; its settings are: {known}")
         given = {name: value for name, value in context.items() if name in parameters and value is not None}
@@ -48,6 +51,8 @@ class Entry:
                 lacking = "fitted steering; pass steering= (--steering)" if name == "steering" else f"a default {name}"
                 raise InputError(f"method {self.name!r} needs {lacking}")
         made = self.build(**given, **settings)
+        if made is None:
+            raise InputError(f"method {self.name!r} returned None; return a Method, a Shift or a list of hooks")
         return made if isinstance(made, Method) else Method(self.name, made)
 
 
@@ -84,8 +89,13 @@ def _built_in() -> frozenset[str]:
 
 
 def as_entry(name: str, found: Any) -> Entry:
-    """A `Method`, a shift, a hook list or a function from settings to one of these, as an entry."""
-    return (getattr(found, "entry", None) or Entry(name, found)) if callable(found) else Entry(name, lambda: found)
+    """An entry for a `Method`, for anything that a `Method` takes, or for a function from settings to either.
+
+    A function whose one parameter is called `example` builds hooks for each input, and so has no settings.
+    """
+    if callable(found) and list(inspect.signature(found).parameters) != ["example"]:
+        return getattr(found, "entry", None) or Entry(name, found)
+    return Entry(name, lambda: found)
 
 
 def find(name: str) -> Entry:
@@ -102,25 +112,41 @@ def find(name: str) -> Entry:
             f"unknown method {name!r}; choose from {', '.join(sorted({*_ENTRIES, *installed}))}, "
             f"join some as in ict+vcd, or give my_file.py:name"
         )
-    return as_entry(key, installed[key].load())
+    with _running(f"method {key!r} ({installed[key].value})"):
+        return as_entry(key, installed[key].load())
+
+
+def entries(name: str) -> list[Entry]:
+    """The entries that a name, or several joined by `+`, stand for."""
+    file, _, attribute = name.strip().rpartition(":")
+    return list(map(find, [name] if Path(file).is_file() and "+" not in attribute else name.split("+")))
 
 
 def named(name: str, **context: Any) -> Method:
     """The method that a name, or several joined by `+`, stand for."""
-    file, _, attribute = name.strip().rpartition(":")
-    parts = [name] if Path(file).is_file() and "+" not in attribute else name.split("+")
-    return reduce(add, (find(part)(**context) for part in parts))
+    return reduce(add, (entry(**context) for entry in entries(name)))
+
+
+@contextmanager
+def _running(what: object) -> Iterator[None]:
+    """Turn an error in a user's code into an `InputError` that names it."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{what}: cannot be run ({type(error).__name__}: {first_line(error)})") from error
 
 
 def _from_file(file: Path, attribute: str) -> Any:
     if not file.is_file():
         raise InputError(f"{file}: no such file")
+    sys.path.insert(0, folder := str(file.resolve().parent))  # it may import its neighbours, as under `python`
     try:
-        names = runpy.run_path(str(file), run_name=file.stem)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{file}: cannot be run ({type(error).__name__}: {first_line(error)})") from error
+        with _running(file):
+            names = runpy.run_path(str(file), run_name=file.stem)
+    finally:
+        sys.path.remove(folder)
     if attribute not in names:
         raise InputError(f"{file}: defines no {attribute!r}")
     return names[attribute]

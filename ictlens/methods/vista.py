@@ -5,6 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
+from ictlens.core.errors import InputError
 from ictlens.core.interventions import FwdHooks
 from ictlens.engine.rules import SidePass
 from ictlens.methods.method import Method
@@ -18,11 +19,14 @@ def vista(strength: float | None = None, mix: float = 0.3, first: float = 25 / 3
     """The defaults are the authors', for LLaVA-1.5.
 
     Args:
-        strength: How far MLP outputs are turned (lambda). By default 0.01 for yes/no questions, and else 0.17.
+        strength: How far MLP outputs are turned (lambda). By default 0.01 on yes/no benchmarks, and else 0.17.
         mix: The share of the logits that is read from earlier layers, without the final norm.
         first: The first of those layers, as a share of the model's depth.
         last: The last of them.
     """
+
+    if not 0 <= first <= last <= 1:
+        raise InputError(f"VISTA's first={first} and last={last} are shares of the depth, rising from 0 to 1")
 
     def hooks(example: Example) -> FwdHooks:
         model, depth = example.model, example.model.cfg.n_layers

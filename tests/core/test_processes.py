@@ -51,7 +51,9 @@ def contents(path):
 def test_two_processes_write_what_one_does_and_a_kill_loses_nothing(cli, commands, tmp_path):
     cli("questions", tmp_path / "a" / "instances.json", "--out", tmp_path / "many.jsonl")
     scoring = [*commands["eval"][:3], "--steering", tmp_path / "given.safetensors", "--protocol", "paper"]
+    (tmp_path / "idea.py").write_text('mine = [("blocks.1.hook_mlp_out", lambda x, hook: -x)]')
     runs = {
+        "own": [*commands["eval"][:-2], "--method", f"{tmp_path / 'idea.py'}:mine", "--method", "pai", "--limit", 3],
         "fit": commands["fit"],
         "sweep": commands["sweep"],
         "captions": [*commands["eval"], "--chair", tmp_path / "b" / "instances.json", "--max-new-tokens", 5],

@@ -1,13 +1,17 @@
 """What released versions wrote must open, whole, in every later one. Never rewrite the files in tests/stored."""
 
+import shutil
 from pathlib import Path
 
 import pytest
+from scoring import contents, run
+from stored_model import stored_model
 
-from ictlens import ICT, Results, score_files, write_report
+from ictlens import ICT, Results, Shift, load_pope, score_files, write_report
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
 FORMAT_2 = FORMAT_1.with_name("format-2")
+FORMAT_3 = FORMAT_1.with_name("format-3")
 
 
 def test_a_steering_file_of_format_1():
@@ -36,6 +40,26 @@ def test_a_steering_file_of_format_2_and_its_results():
     ict, results = ICT.load(FORMAT_2 / "steering.safetensors"), Results.load(FORMAT_2 / "results")
     assert (ict.plus.digest, ict.plus.held_back["auroc"]) == ("f97f9035de6dc996", 0.75)
     assert (ict.image.floor, results.row("ict-plus")["auroc"]) == pytest.approx((0.69048, 0.44983), abs=1e-5)
+
+
+def test_a_steering_file_of_format_3_and_a_shift_file():
+    ict, shift = ICT.load(FORMAT_3 / "steering.safetensors"), Shift.load(FORMAT_3 / "shift.safetensors")
+    assert (ict.plus.digest, ict.image.top_heads(2)) == ("ec85232616b90863", [(2, 3), (0, 2)])
+    assert float(ict.shift().vectors.norm()) == pytest.approx(0.2037, abs=1e-4)
+    assert (shift.digest, shift.site) == ("1771a27202f8abbc", "resid_post")
+    for each in (ict.provenance, shift.provenance):
+        assert each.model.weights and "size" in each.preprocessing and all(photo.picture for photo in each.photos)
+        assert not list(each.differences(stored_model().provenance()))
+
+
+def test_a_results_folder_of_format_2_opens_and_a_rerun_keeps_its_answers(tmp_path):
+    folder, data = shutil.copytree(FORMAT_3 / "results", tmp_path / "out"), FORMAT_1.with_name("unfinished")
+    results, ict = Results.load(folder), ICT.load(FORMAT_3 / "steering.safetensors")
+    assert results.row("pai")["f1"] == pytest.approx(2 / 3) and "alpha=3" in str(results)
+    write_report(tmp_path / "report.html", ict, folder)
+    asked, before = load_pope(data / "asked.jsonl", data / "images"), contents(folder / "answers")
+    again = run(stored_model(), asked, "ict", "pai", steering=ict, max_new_tokens=2, out=folder)
+    assert again.row("pai")["f1"] == results.row("pai")["f1"] and contents(folder / "answers") == before
 
 
 @pytest.mark.parametrize(("name", "shape"), [("smolvlm-256m", (30, 9, 64)), ("SmolVLM-500M", (32, 15, 64))])
