@@ -1,6 +1,6 @@
 """Any hook list, or any function that builds one, as an intervention."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -113,7 +113,7 @@ def as_intervention(given: Any) -> Intervention | None:
     """What a user gave as a method's hooks, in the form that the engines take."""
     if hasattr(given, "as_intervention"):  # a fit
         return given.as_intervention()
-    if given is None or (hasattr(given, "hooks") and isinstance(given, Hashable)):
+    if given is None or (hasattr(given, "hooks") and type(given).__hash__ is not None):
         return given
     if callable(given) or hasattr(given, "hooks"):
         return Hooks((given,))
