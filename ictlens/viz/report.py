@@ -1,4 +1,4 @@
-"""A fit with its results, or a comparison, as one HTML file that opens with no network and no Python."""
+"""A fit, results of any methods, or a comparison, as one HTML file that opens with no network and no Python."""
 
 import os
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from ictlens.viz.grids import SHOWN
 
 type _Path = str | os.PathLike[str]
 
-REPORT = page_kind("a report", "ICT on .*")
+REPORT = page_kind("a report", "(?:ICT on|Results of) .*")
 COMPARISON = page_kind("a comparison page", "Shift vectors of .*")
 SWEEP_PAGE = page_kind("a sweep's page", "Sweep")
 
@@ -29,26 +29,44 @@ _MOST_METHODS = 12  # more than these are a sweep, whose rows the curves show
 _MATCHES = 10
 
 
-def write_report(out: _Path, steering: ICT | _Path, *results: Results | _Path) -> None:
+def write_report(out: _Path, steering: ICT | Results | _Path | None, *results: Results | _Path) -> None:
     """Write the page for a fit (or steering file) and any number of results (or their folders).
+
+    For methods that use no fit, leave it out or give None.
 
     A folder also gives examples: the questions on which its methods differ most. `out` must be a new file,
     or an earlier report. Results of another fit or model are refused.
     """
     REPORT.check(Path(out), [each for each in (steering, *results) if isinstance(each, str | os.PathLike)])
-    ict, loaded = ICT.given(steering), []
+    if isinstance(steering, Results) or (
+        isinstance(steering, str | os.PathLike) and Path(steering, "answers").is_dir()
+    ):
+        results = (steering, *results)
+        steering = None
+    if not (steering or results):
+        raise InputError("a report needs steering, results or both (--steering, --results)")
+    fit, loaded = ICT.given(steering) if steering else None, []
     for given in results:
         folder = None if isinstance(given, Results) else Path(given).parent if Path(given).is_file() else Path(given)
         each = given if isinstance(given, Results) else Results.load(given)
-        require_made_with(each, ict, f"the results in {folder}" if folder else "the results")
-        loaded.append((with_caveats(each, ict, folder) if folder else each, folder))
-    page = Page(f"ICT on {ict.model.name}")
-    page.verbatim(repr(ict))
-    for each, folder in loaded:
-        page.heading(f"Results: {folder.name}" if folder else "Results")
+        if fit:
+            require_made_with(each, fit, f"the results in {folder}" if folder else "the results")
+        loaded.append((with_caveats(each, fit, folder) if fit and folder else each, folder))
+    models = [each.settings.get("model") or each.rows[0].get("model", "an unnamed model") for each, _ in loaded]
+    page = Page(f"ICT on {fit.model.name}" if fit else f"Results of {' and '.join(dict.fromkeys(models))}")
+    if fit:
+        page.verbatim(repr(fit))
+    for (each, folder), model in zip(loaded, models, strict=True):
+        page.heading((f"Results: {folder.name}" if folder else "Results") + f" ({model})" * (len(set(models)) > 1))
         _results(page, each)
         for table in _examples(folder) if folder else ():
             page.table(table)
+    if fit:
+        _heads(page, fit)
+    page.save(Path(out), REPORT)
+
+
+def _heads(page: Page, ict: ICT) -> None:
     page.heading("Heads")
     for show in SHOWN:
         page.figure(viz.head_heatmap(ict, show=show))
@@ -61,7 +79,6 @@ def write_report(out: _Path, steering: ICT | _Path, *results: Results | _Path) -
             for row in trials
         ]
         page.table(Table("Each setting on the held-back photos", ["alpha", "K", "accuracy", "AUROC", "yes"], rows))
-    page.save(Path(out), REPORT)
 
 
 def _results(page: Page, results: Results) -> None:
