@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import simulated
 import tiny
 import torch
 from PIL import Image
@@ -13,6 +14,31 @@ from ictlens import ICT, build_questions, load_coco
 from ictlens.cli import main
 
 NAMES = ["cat", "dog", "cup", "ball", "kite", "boat"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=[*simulated.PLACEMENTS, "all"],
+        help="put `family` and `twin` on simulated accelerators, and run tests/devices",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("device"):
+        simulated.register()
+
+
+def pytest_generate_tests(metafunc):
+    chosen = metafunc.config.getoption("device")
+    if chosen and "placement" in metafunc.fixturenames:
+        metafunc.parametrize(
+            "placement", simulated.PLACEMENTS if chosen == "all" else [chosen], indirect=True, scope="session"
+        )
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path == Path(__file__).parent / "devices" and not config.getoption("device")) or None
 
 
 def picture(seed, size=(60, 44)):
@@ -67,10 +93,28 @@ def shared():
     return folder
 
 
+@pytest.fixture(scope="session")
+def placement(request):
+    """Where `family` and `twin` run: "cpu", or under `--device` one of `simulated.PLACEMENTS`."""
+    return getattr(request, "param", "cpu")
+
+
+@pytest.fixture(autouse=True)
+def _float64(request, monkeypatch):
+    if "placement" in request.fixturenames:
+        monkeypatch.setattr(simulated.Backend, "float64", request.getfixturevalue("placement") != "no-float64")
+
+
 @pytest.fixture(scope="session", params=tiny.KINDS)
-def family(request, tmp_path_factory):
-    """A small model of each family in turn."""
+def cpu_family(request, tmp_path_factory):
+    """A small model of each family in turn, on the CPU."""
     return tiny.build(request.param, tmp_path_factory.mktemp("checkpoint"))
+
+
+@pytest.fixture(scope="session")
+def family(cpu_family, placement):
+    """The same model, where `--device` puts it."""
+    return tiny.place(cpu_family, placement)
 
 
 @pytest.fixture(scope="session")
@@ -97,6 +141,12 @@ def questions(test_photos):
 def model(photos):
     """A small LLaVA that answers yes or no."""
     return tiny.make_answering(tiny.build("llava"), photos)
+
+
+@pytest.fixture(scope="session")
+def twin(model, placement):
+    """`model`, where `--device` puts it."""
+    return tiny.place(model, placement)
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from ictlens import Shift
 
 
 def close(found, expected, tolerance=1e-4):
-    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance, check_device=False)
 
 
 def random_shift(model, seed, positions="last", scale=0.5):
@@ -26,11 +26,11 @@ def inputs_for(model, prompt, image, reply=""):
     options = {} if image is None else {"images": [[image]]}
     if model.prompter.tiling is not None:
         options[model.prompter.family.tiling] = model.prompter.tiling
-    return dict(model.processor(text=[text + reply], return_tensors="pt", **options))
+    return dict(model.processor(text=[text + reply], return_tensors="pt", **options).to(model.cfg.device))
 
 
 def extended(inputs, tokens):
-    tokens = torch.tensor([list(tokens)], dtype=torch.long)
+    tokens = torch.tensor([list(tokens)], dtype=torch.long, device=inputs["input_ids"].device)
     more = {"input_ids": tokens, "attention_mask": tokens * 0 + 1}
     more |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), tokens * 0)
     return {name: torch.cat([value, more[name]], 1) if name in more else value for name, value in inputs.items()}
@@ -53,7 +53,7 @@ def run(model, inputs, tokens=(), shift=None, **options):
             projection = block.self_attn.o_proj
             stack.enter_context(projection.register_forward_pre_hook(lambda _, a, i=layer: (add(a[0], i, "z"),)))
             stack.enter_context(projection.register_forward_hook(lambda _, a, y, i=layer: add(y, i, "attn_out")))
-            stack.enter_context(projection.register_forward_pre_hook(lambda _, a: z.append(a[0][0, -1])))
+            stack.enter_context(projection.register_forward_pre_hook(lambda _, a: z.append(a[0][0, -1].cpu())))
         output = model.hf_model(**extended(inputs, tokens), use_cache=False, **options)
     return output, torch.stack(z).view(model.id.shape)
 

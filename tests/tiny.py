@@ -1,9 +1,11 @@
 """Small random-weight models of the real classes, with real processors, built offline."""
 
+import copy
 import functools
 
 import torch
 import transformers as tf
+from accelerate import dispatch_model
 from qwen_vl_reference import write_checkpoint
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -219,6 +221,25 @@ def build(kind, folder=None, seed=0, **options):
         write_checkpoint(folder, seed=seed)
         return HookedLVLM.from_pretrained(folder, device="cpu", **options)
     return HookedLVLM(*randomise(*BUILDERS[kind](), seed), **options)
+
+
+def place(model, placement):
+    """A copy on the simulated devices; for "cpu", the model itself. "two" splits it after the first layer."""
+    if placement == "cpu":
+        return model
+    placed = copy.deepcopy(model.hf_model).to("sim:0")
+    if placement == "two":
+        decoder = placed.get_decoder()
+        leaves = [*placed.base_model.children(), *decoder.children(), *decoder.layers, placed.lm_head]
+        late = [*decoder.layers[1:], decoder.norm, placed.lm_head]
+        places = {
+            name: "sim:1" if module in late else "sim:0"
+            for name, module in placed.named_modules()
+            if module in leaves and module not in (decoder, decoder.layers)
+        }
+        places |= {f"model.{name}": "sim:0" for name, _ in placed.base_model.named_parameters(recurse=False)}
+        dispatch_model(placed, places, skip_keys="past_key_values")
+    return HookedLVLM(placed, model.processor)
 
 
 def make_answering(model, photos):

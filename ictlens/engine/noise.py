@@ -64,10 +64,10 @@ def noised_inputs(
     step: int = 999,
     seed: int = 0,
 ) -> Inputs:
-    """Inputs for any run of `model`, with noise on the whole image or on boxes (x0, y0, x1, y1) in it.
+    """What `model.prepare` gives, with noise on the whole image or on boxes (x0, y0, x1, y1) in it.
 
     The noise goes on the resized, normalised pixels and is not clipped, as in VCD. Padding stays clean.
     """
     photo = open_image(image)
     noiser = Noiser(model.prompter, photo, model.prompter(prompt, image), seed=seed)
-    return noiser(as_boxes(boxes), step)
+    return model.prepare(noiser(as_boxes(boxes), step))

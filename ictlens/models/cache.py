@@ -1,9 +1,9 @@
 """Recording activations into TransformerLens's `ActivationCache`."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
@@ -15,6 +15,7 @@ from torch import Tensor
 from transformer_lens import ActivationCache
 from transformer_lens.utilities import Slice, get_act_name
 
+from ictlens.core.devices import MixingDevices, moved
 from ictlens.core.errors import InputError
 from ictlens.core.heads import Site, hook_name
 from ictlens.core.photo_ids import ImageId
@@ -86,6 +87,18 @@ class StepRecorder:
         return torch.cat(padded, 2)
 
 
+def _across_devices(method: Callable[..., Any]) -> Any:
+    """One of TransformerLens's methods, for layers and weights on different devices. Tensors come back on `device`."""
+
+    @wraps(method)
+    def mixing(cache: Cache, *args: Any, **kwargs: Any) -> Any:
+        with MixingDevices():
+            result = method(cache, *args, **kwargs)
+        return moved(result, cache.device)
+
+    return mixing
+
+
 class Cache(ActivationCache):
     """An `ActivationCache` that knows its padding, takes either spelling of a name and explains a miss."""
 
@@ -98,6 +111,31 @@ class Cache(ActivationCache):
     _image_counts: Sequence[int] = ()
     saved_provenance: Provenance | None = None
 
+    accumulated_resid = _across_devices(ActivationCache.accumulated_resid)
+    apply_ln_to_stack = _across_devices(ActivationCache.apply_ln_to_stack)
+    compute_head_results = _across_devices(ActivationCache.compute_head_results)
+    get_neuron_results = _across_devices(ActivationCache.get_neuron_results)
+    logit_attrs = _across_devices(ActivationCache.logit_attrs)
+    logit_lens = _across_devices(ActivationCache.logit_lens)
+    stack_activation = _across_devices(ActivationCache.stack_activation)
+    stack_head_results = _across_devices(ActivationCache.stack_head_results)
+    stack_neuron_results = _across_devices(ActivationCache.stack_neuron_results)
+
+    @property
+    def device(self) -> torch.device:
+        """Where its first activation is. Those of a model on several devices stay with their layers."""
+        return next((each.device for each in self.values()), torch.device("cpu"))
+
+    def to(self, device: str | torch.device) -> Cache:
+        """Move the activations, tokens and masks, in place as in TransformerLens."""
+        self.cache_dict = moved(self.cache_dict, device)
+        return self._with_tokens_beside()
+
+    def _with_tokens_beside(self) -> Cache:
+        tokens = (self.input_ids, self.attention_mask, dict(self.masks))
+        self.input_ids, self.attention_mask, self.masks = moved(tokens, self.device)
+        return self
+
     def describe(self, inputs: Mapping[str, Any], positions: Positions, pos_slice: Slice) -> Cache:
         """Note the tokens that the activations belong to."""
         mask = inputs.get("attention_mask")
@@ -106,7 +144,7 @@ class Cache(ActivationCache):
         self.masks = {name: taken(getattr(positions, name)) for name in ("image", "question", "last", "reply")}
         self.images = getattr(inputs, "images", ())
         self._image_counts = positions.image.sum(1).tolist()
-        return self
+        return self._with_tokens_beside()
 
     def made_from(self, described: dict[int, Provenance]) -> Provenance:
         """The model that the activations came from, and the photos and preprocessing if there were any.
@@ -177,6 +215,7 @@ class Cache(ActivationCache):
             self.cache_dict.update(flat)
         return self
 
+    @_across_devices
     def decompose_resid(self, *args: Any, **kwargs: Any) -> Any:
         # Image features are told from what else enters the stream by comparing these hooks. Without
         # them, TransformerLens would leave the features out in silence.

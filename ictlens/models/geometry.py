@@ -17,7 +17,7 @@ from ictlens.models.inputs import Prompter
 
 
 class Geometry:
-    """The model's views of any photo of one size."""
+    """The model's views of any photo of one size, on the CPU."""
 
     def __init__(self, prompter: Prompter, size: tuple[int, int]) -> None:
         self._prompter, self._size = prompter, size
@@ -26,7 +26,7 @@ class Geometry:
 
     def _views(self, image: Image.Image) -> Float[Tensor, "view 3 h w"]:
         prompter = self._prompter
-        return prompter.family.to_views(prompter.pixels(image), prompter.processor.image_processor).float()
+        return prompter.family.to_views(prompter.pixels(image), prompter.processor.image_processor).float().cpu()
 
     def brightness(self, image: Image.Image) -> Float[Tensor, "view 3 h w"]:
         """An image's views, scaled so that white is 1 and both black and padding are 0."""
@@ -48,10 +48,8 @@ def as_seen(prompter: Prompter, inputs: Mapping[str, Tensor]) -> list[Image.Imag
     """The views of one image in a model's inputs, as pictures. Noise beyond black and white is clipped."""
     processor = prompter.processor.image_processor
     views = prompter.family.to_views(inputs, processor).float().cpu().movedim(1, -1)
-    return [
-        open_image((view * torch.tensor(processor.image_std) + torch.tensor(processor.image_mean)).clamp(0, 1))
-        for view in views
-    ]
+    spread, mean = views.new_tensor(processor.image_std), views.new_tensor(processor.image_mean)
+    return [open_image((view * spread + mean).clamp(0, 1)) for view in views]
 
 
 def widest_view(prompter: Prompter, size: tuple[int, int]) -> int:
@@ -62,7 +60,7 @@ def widest_view(prompter: Prompter, size: tuple[int, int]) -> int:
 
 
 def token_boxes(prompter: Prompter, core: Any, image: ImageLike) -> Float[Tensor, "image_token 4"]:
-    """The rectangle of the photo under each image token."""
+    """The rectangle of the photo under each image token, on the CPU."""
     photo = open_image(image)
     width, height = photo.size
     geometry = Geometry(prompter, photo.size)
@@ -84,7 +82,7 @@ def token_boxes(prompter: Prompter, core: Any, image: ImageLike) -> Float[Tensor
         y1, x1 = torch.cartesian_prod(ys[1:], xs[1:]).T
         cells.append(torch.stack([x0, y0, x1, y1], dim=1))
     boxes = prompter.family.arrange(torch.stack(cells), inputs, core)
-    boxes = boxes.clamp(min=0).minimum(torch.tensor([width, height] * 2))
+    boxes = boxes.clamp(min=0).minimum(boxes.new_tensor([width, height] * 2))
     return boxes.where((boxes[:, 2:] > boxes[:, :2]).all(1, keepdim=True), torch.nan)
 
 
@@ -92,7 +90,7 @@ def _edges(ramp: Float[Tensor, "h w"], inside: Bool[Tensor, "h w"], cells: int, 
     """The ramp's value at the borders between columns of cells, from a line fitted to it."""
     columns = inside.any(0).nonzero()[:, 0]
     if len(columns) < 2:
-        return torch.full((cells + 1,), torch.nan)
+        return ramp.new_full((cells + 1,), torch.nan)
     means = (ramp * inside).sum(0)[columns] / inside.sum(0)[columns]
     slope, offset = np.polyfit(columns.numpy() + 0.5, means.numpy(), 1).tolist()
-    return torch.arange(cells + 1) * step * slope + offset
+    return torch.arange(cells + 1, device="cpu") * step * slope + offset

@@ -72,6 +72,7 @@ class Weights(Tokens):
         """The directions that raise these tokens' logits, final gain included, so `logit_attrs` adds up."""
         ids = torch.as_tensor(self.to_single_token(tokens) if isinstance(tokens, str) else tokens)
         w_u = self.W_U
+        ids = ids.to(w_u.device)
         return w_u.T[ids.squeeze() if ids.numel() == 1 else ids] * self.ln_final.weight.to(w_u)
 
     @property

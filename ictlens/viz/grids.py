@@ -34,7 +34,9 @@ class Grid:
 
 
 def _spread(colours: Sequence[str]) -> Stops:
-    return list(zip(torch.linspace(0, 1, len(colours), dtype=torch.float64).tolist(), colours, strict=True))
+    return list(
+        zip(torch.linspace(0, 1, len(colours), dtype=torch.float64, device="cpu").tolist(), colours, strict=True)
+    )
 
 
 def accuracy_grid(scores: dict[str, ProbeScores]) -> Grid:

@@ -103,7 +103,7 @@ def attention_density(
     shows = ~boxes.isnan().any(1)
     weights, boxes, shares = weights[shows], boxes[shows], []
     for axis, length in enumerate(size):
-        edges = torch.linspace(0, length, _CELLS + 1)
+        edges = torch.linspace(0, length, _CELLS + 1, device=boxes.device)
         start, end = boxes[:, axis, None], boxes[:, axis + 2, None]
         shares.append((edges[1:].minimum(end) - edges[:-1].maximum(start)).clamp_min(0) / (end - start))
     return (shares[1].T * weights) @ shares[0] * _CELLS**2 / weights.sum().clamp_min(1e-12)

@@ -1,4 +1,4 @@
-"""What every family must do."""
+"""What every family must do, on any device: `pytest --device all` runs it on simulated ones."""
 
 import copy
 
@@ -35,6 +35,14 @@ def leaves_sdpa(name):
     return name.endswith(("hook_pattern", "hook_attn_scores"))
 
 
+def test_logits_and_activations_equal_the_cpus(family, cpu_family, photo):
+    (logits, cache), (expected, wanted) = (
+        each.run_with_cache(PROMPT, image=photo, names_filter=everything) for each in (family, cpu_family)
+    )
+    close(logits, expected)
+    close(dict(cache), dict(wanted))
+
+
 def test_logits_equal_the_bare_models(family, photo):
     for image in (photo, None):
         bare = family.hf_model(**oracle.inputs_for(family, PROMPT, image)).logits
@@ -53,7 +61,8 @@ def test_every_hook_fires_once_and_an_edit_there_changes_the_output(family, phot
 
         def edit(activation, hook, calls=calls):
             calls.append(hook.name)
-            return activation * (0.5 + torch.rand(activation.shape, generator=torch.Generator().manual_seed(0)))
+            factors = 0.5 + torch.rand(activation.shape, generator=torch.Generator().manual_seed(0))
+            return activation * factors.to(activation.device)
 
         changed = family.run_with_hooks(inputs, fwd_hooks=[(name, edit)])
         assert calls == [name]
@@ -76,7 +85,7 @@ def test_hooks_hold_what_their_names_say(family, photo):
         close(at["result"].sum(2) + family.blocks[layer].attn.b_O, block.self_attn.o_proj(at["z"].flatten(2)))
         close(cache["normalized", layer, "ln1"] * cache["scale", layer, "ln1"], at["resid_pre"])
         close(block.mlp.act_fn(cache["pre", layer]) * cache["pre_linear", layer], cache["post", layer])
-        close(at["resid_pre"] + cache["attn_out", layer], cache["resid_mid", layer])
+        close(at["resid_pre"].cpu() + cache["attn_out", layer].cpu(), cache["resid_mid", layer])
         close(cache["resid_mid", layer] + cache["mlp_out", layer], cache["resid_post", layer])
     close(
         cache["hook_image_embed"][:, : family.cfg.d_model],
@@ -92,7 +101,7 @@ def test_patterns_equal_eager_attention(family, photo):
     expected = eager(**inputs, output_attentions=True).attentions
     for model in (family, HookedLVLM(eager, family.processor)):
         _, cache = model.run_with_cache(inputs, names_filter=leaves_sdpa)
-        close(cache.stack_activation("pattern"), torch.stack(expected))
+        close(cache.stack_activation("pattern"), torch.stack([each.cpu() for each in expected]))
 
 
 @pytest.mark.parametrize("point", ["hook_z", "hook_result"])
@@ -108,7 +117,7 @@ def test_zeroing_a_head_equals_zeroing_its_columns(family, photo, point):
 
 def test_an_edit_at_resid_mid_reaches_the_residual_stream(family, photo):
     def nudge(activation, hook):
-        return activation + torch.linspace(-1, 1, activation.shape[-1])
+        return activation + torch.linspace(-1, 1, activation.shape[-1], device=activation.device)
 
     mid, out = (
         family.run_with_hooks(PROMPT, image=photo, fwd_hooks=[(f"blocks.1.{name}", nudge)])
@@ -125,7 +134,7 @@ def test_the_residual_decomposition_sums(family, photo):
     assert ("1_image_embed" in labels) == (family.cfg.family == "Qwen3-VL")  # deepstack
     attributions = cache.logit_attrs(parts, 7, incorrect_tokens=9)
     close(attributions.sum(0), logits[..., 7] - logits[..., 9])
-    close(cache.accumulated_resid(apply_ln=True)[-1] @ family.W_U, logits)
+    close(cache.accumulated_resid(apply_ln=True)[-1].cpu() @ family.W_U.cpu(), logits)
     close(cache.logit_lens().readout.values[-1], logits[:, -1])
     close(cache.stack_head_results().sum(0), cache.stack_activation("attn_out").sum(0))
 
@@ -186,10 +195,8 @@ def test_several_images_in_one_prompt(family):
     both, swapped = (family(PROMPT, image=pair)[0, -1] for pair in ([first, second], [second, first]))
     content = [{"type": "image"}, {"type": "image"}, {"type": "text", "text": PROMPT}]
     text = family.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
-    close(
-        both,
-        family.hf_model(**family.processor(text=[text], images=[[first, second]], return_tensors="pt")).logits[0, -1],
-    )
+    inputs = family.processor(text=[text], images=[[first, second]], return_tensors="pt").to(family.cfg.device)
+    close(both, family.hf_model(**inputs).logits[0, -1])
     assert not torch.allclose(both, swapped, atol=1e-4)
 
 
@@ -197,7 +204,7 @@ def test_tokens_with_an_image_equal_the_prompt(family, photo):
     close(family(family.to_tokens(PROMPT, image=photo), image=photo), family(PROMPT, image=photo))
 
 
-def test_the_shared_prefix_equals_the_plain_loop(family, tmp_path):
+def test_the_shared_prefix_equals_the_plain_loop(family, cpu_family, tmp_path):
     shifts = [None, random_shift(family, 1), random_shift(family, 2), random_shift(family, 3, "all")]
     path = family.shared_prefix()
     path.tokens_per_pass = 150  # several passes over one prefix
@@ -207,18 +214,18 @@ def test_the_shared_prefix_equals_the_plain_loop(family, tmp_path):
         answers = Stepwise()(scene, PROMPTS, shifts, Task(3, yes_no=True))
         z = scene.clean.read([path.suffix(prompt) for prompt in PROMPTS])
         for index, prompt in enumerate(PROMPTS):
-            inputs = oracle.inputs_for(family, prompt, file)
-            close(z[index], oracle.run(family, inputs)[1])
+            inputs = oracle.inputs_for(cpu_family, prompt, file)
+            close(z[index], oracle.run(cpu_family, inputs)[1])
             for which, shift in enumerate(shifts):
-                expected = oracle.margin(family, oracle.next_logits(family, inputs, shift=shift))
+                expected = oracle.margin(family, oracle.next_logits(cpu_family, inputs, shift=shift))
                 assert answers[which, index].margin == pytest.approx(expected, abs=1e-4)
-                assert oracle.greedy(family, inputs, 3, shift).startswith(answers[which, index].text)
+                assert oracle.greedy(cpu_family, inputs, 3, shift).startswith(answers[which, index].text)
 
 
 @pytest.mark.parametrize("positions", ["last", "all"])
-def test_steered_generation_is_the_same_with_and_without_the_kv_cache(family, photo, positions):
+def test_steered_generation_is_the_same_with_and_without_the_kv_cache(family, cpu_family, photo, positions):
     shift = random_shift(family, 4, positions, scale=1)
-    expected = oracle.greedy(family, oracle.inputs_for(family, PROMPT, photo), 8, shift)
+    expected = oracle.greedy(cpu_family, oracle.inputs_for(cpu_family, PROMPT, photo), 8, shift)
     with family.hooks(shift.hooks()):
         for use_cache in (True, False):
             assert family.generate(PROMPT, image=photo, max_new_tokens=8, use_cache=use_cache) == expected
@@ -243,12 +250,12 @@ def test_box_noise_lands_on_the_box_in_the_models_own_pixels(family):
     views = [torch.tensor(list(view.tobytes())).view(-1, 3) for view in as_seen(family.prompter, clean)]
     red, _, blue = torch.cat(views).T
     to_views = family.prompter.family.to_views
-    before, after = (to_views(inputs, family.processor.image_processor) for inputs in (clean, noised))
+    before, after = (to_views(inputs, family.processor.image_processor).cpu() for inputs in (clean, noised))
     changed = (before != after).any(1).flatten()
     assert (red > 200).sum() > 20
     assert changed[(red > 160) & (blue < 95)].all()
     assert not changed[(red < 95) | (blue > 160)].any()
-    untouched = (clean["pixel_values"] == noised["pixel_values"]).float().mean()
+    untouched = (clean["pixel_values"].cpu() == noised["pixel_values"].cpu()).float().mean()
     assert float(untouched) == pytest.approx(1 - float(changed.float().mean()))
 
 
@@ -265,7 +272,7 @@ def test_each_image_token_maps_to_the_pixels_that_change_it(family):
         model.run_with_cache(PROMPT, image=each, names_filter="hook_image_embed")[1]["hook_image_embed"]
         for each in (image, painted(image, [box], "white"))
     )
-    changed, boxes = (before - after).abs().amax(1) > 1e-4, model.image_token_boxes(image)
+    changed, boxes = (before - after).abs().amax(1).cpu() > 1e-4, model.image_token_boxes(image)
     overlap = (boxes[:, 2:].minimum(torch.tensor(box[2:])) - boxes[:, :2].maximum(torch.tensor(box[:2]))).amin(1)
     assert 0 < (overlap > 3).sum() < len(boxes) / 2
     assert changed[overlap > 3].all()

@@ -102,7 +102,7 @@ class PhraseDetector(ModelDetector):
         words = [token for token, name in enumerate(owners) if name is not None]
         best, token = logits[:, words].sigmoid().max(1)
         sure = best >= self._threshold
-        pixels = box_convert(boxes[sure], "cxcywh", "xyxy") * torch.tensor(photo.size * 2)
+        pixels = box_convert(boxes[sure], "cxcywh", "xyxy") * boxes.new_tensor(photo.size * 2)
         return _found([owners[words[at]] for at in token[sure].tolist()], best[sure], pixels, photo.size)
 
     def _owners(self, phrases: list[str], names: Sequence[str]) -> list[str | None]:

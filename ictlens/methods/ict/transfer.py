@@ -79,7 +79,7 @@ def transfer(steering: ICT, source: HeadOutputs, target: HeadOutputs) -> ICT:
     if [image.digest for image in source.images] != [image.digest for image in target.images]:
         raise InputError("the two models must be read on the same photos")
     x, y = (side.z.flatten(1, 2).transpose(0, 1) for side in (source, target))
-    some = torch.linspace(0, x.shape[1] - 1, min(x.shape[1], _ROWS_FOR_PAIRING)).long()
+    some = torch.linspace(0, x.shape[1] - 1, min(x.shape[1], _ROWS_FOR_PAIRING), device="cpu").long()
     own, other = best_pairing(cka(x[:, some], y[:, some]))
     maps = torch.stack([ridge(x[a], y[b], _PENALTY) for a, b in zip(own, other, strict=True)])
     image, object_ = (_carried(level, source, target, own, other, maps) for level in (steering.image, steering.object))
@@ -118,10 +118,10 @@ def _carried(
     grid = target.z.shape[1:3]
 
     def scores(values: Float[Tensor, "layer head"]) -> Float[Tensor, "layer head"]:
-        return torch.zeros(grid.numel()).index_put((other,), values.flatten()[own]).view(grid)
+        return values.new_zeros(grid.numel()).index_put((other,), values.flatten()[own]).view(grid)
 
     def vectors(values: Float[Tensor, "row layer head d_source"]) -> Float[Tensor, "row layer head d_target"]:
-        mapped = torch.zeros(len(values), grid.numel(), maps.shape[2])
+        mapped = maps.new_zeros(len(values), grid.numel(), maps.shape[2])
         mapped[:, other] = (values.flatten(1, 2)[:, own, None] @ maps)[:, :, 0]
         return mapped.unflatten(1, grid)
 

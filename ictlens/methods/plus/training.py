@@ -69,15 +69,20 @@ def fit_plus(store: RowStore, lessons: Sequence[Lesson], direction: Shift, made_
     if not slope > 0:
         return None
     kinds = [lesson.kind for lesson in readings.lessons]
-    gates = [_gate(readings.z, torch.tensor([each == kind for each in kinds])) for kind in ("presence", "description")]
+    labels = torch.tensor([[each == kind for each in kinds] for kind in ("presence", "description")], device="cpu")
+    gates = [_gate(readings.z, label) for label in labels]
     weights, biases = zip(fit_correction(readings), *gates, strict=True)
-    return Plus(torch.stack(weights, -1), torch.tensor(biases), Shift.made_from(made_from, direction.vectors / slope))
+    return Plus(
+        torch.stack(weights, -1),
+        torch.tensor(biases, device="cpu"),
+        Shift.made_from(made_from, direction.vectors / slope),
+    )
 
 
 def fit_correction(readings: Readings) -> Probe:
     """The log-odds that the object is there, less the model's own margin; both as the best heads tell them."""
-    z, present = readings.z, torch.tensor([lesson.present for lesson in readings.lessons])
-    weight = torch.tensor([lesson.weight for lesson in readings.lessons])
+    z, present = readings.z, torch.tensor([lesson.present for lesson in readings.lessons], device="cpu")
+    weight = torch.tensor([lesson.weight for lesson in readings.lessons], device="cpu")
     heads = best_heads(z, present, weight, _HEADS)
     odds, odds_bias = sparse_logistic(z, heads, present, weight, _PENALTY)
     said, said_bias = sparse_ridge(z, heads, readings.margin, weight)

@@ -29,7 +29,7 @@ def _synced(trait: Any) -> Any:
 
 
 def _rounded(values: Float[Tensor, "..."]) -> Any:
-    return values.double().round(decimals=4).tolist()
+    return values.cpu().double().round(decimals=4).tolist()
 
 
 def _plain(grid: Grid) -> dict[str, Any]:

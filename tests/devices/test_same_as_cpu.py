@@ -1,0 +1,202 @@
+"""What a user does with a model on an accelerator gives what it gives on the CPU."""
+
+from contextlib import nullcontext
+
+import pytest
+import simulated
+import torch
+from oracle import close, random_shift
+
+import ictlens
+from ictlens import ICT, Method, Shift, ask, causal_effects, collect, evaluate, mean_shift, train_probes, viz
+
+PROMPT = "Is there a cat in the image? Please answer yes or no."
+PROMPTS = [PROMPT, "Is there a dog?"]
+
+
+@pytest.fixture(params=["cpu", "sim"], ids=["", "as default"])
+def defaulted(request):
+    """A context in which new tensors land on the CPU, or on the device as after `torch.set_default_device`."""
+    return nullcontext() if request.param == "cpu" else torch.device("sim")
+
+
+@pytest.fixture(scope="module")
+def once():
+    """Runs a function on the CPU's model the first time, and then gives that result again."""
+    results = {}
+
+    def run(job, model):
+        if job.__code__ not in results:
+            results[job.__code__] = job(model)
+        return results[job.__code__]
+
+    return run
+
+
+@pytest.fixture
+def both(twin, model, defaulted, once):
+    """Gives a function's result for the model on the device, and for that on the CPU."""
+
+    def run(job):
+        expected = once(job, model)
+        with defaulted:
+            return job(twin), expected
+
+    return run
+
+
+def test_a_fit(twin, ict, photos, defaulted, tmp_path):
+    with defaulted:
+        ICT.fit(twin, photos, progress=False).save(tmp_path / "fit.safetensors")
+        found = ICT.load(tmp_path / "fit.safetensors").at(alpha=3, top_k=4)
+    close(found.shift().vectors, ict.shift().vectors)
+    for level in ("image", "object"):
+        close(getattr(found, level).accuracy, getattr(ict, level).accuracy)
+    close(found.plus.weights, ict.plus.weights, 1e-2)
+    close(found.plus.shift.vectors, ict.plus.shift.vectors, 1e-3)
+    assert found.tuning.yes_bias == pytest.approx(ict.tuning.yes_bias, abs=1e-3)
+
+
+def nudge(x, hook):
+    x[:, -1] += torch.linspace(-1, 1, x.shape[-1], device=x.device)
+
+
+def mute(scores, hook):
+    return scores.masked_fill(hook.positions.last[:, None, :, None] & hook.key_positions.image[:, None, None], -9)
+
+
+def test_an_evaluation(both, ict, questions, test_photos):
+    mine = Method("mine", [("blocks.0.hook_resid_post", nudge), ("blocks.2.attn.hook_attn_scores", mute)])
+    methods = ["ict", "ict-plus", "sampled", "vcd", "opera", "pai", "vista", mine]
+    found, expected = both(
+        lambda model: evaluate(model, questions[:2], methods=methods, steering=ict, max_new_tokens=2, progress=False)
+    )
+    assert found.answers == expected.answers
+    assert [row["accuracy"] for row in found.rows] == [row["accuracy"] for row in expected.rows]
+
+
+@pytest.mark.parametrize("method", ["ict-plus", "ict+opera", "vcd", "pai", "vista"])
+def test_asking(twin, model, ict, photo, defaulted, method):
+    def job(model):
+        return ask(model, PROMPT, image=photo, steering=ict, method=method, max_new_tokens=3).steered
+
+    with defaulted:
+        found = job(twin)
+    expected = job(model)
+    assert (found.text, found.p_yes) == (expected.text, pytest.approx(expected.p_yes, abs=1e-4))
+
+
+def test_collecting(both, photos, tmp_path):
+    rows = [(prompt, photo.image) for photo in photos[:2] for prompt in PROMPTS]
+    names = ["blocks.0.attn.hook_z", "blocks.2.hook_resid_post"]
+    close(
+        *both(
+            lambda model: [
+                dict(collect(model, rows, names, at=at, out=tmp_path / f"{id(model)}{at}", progress=False))
+                for at in ("last", "image")
+            ]
+        )
+    )
+
+
+def test_causal_effects(both, photo):
+    close(*both(lambda model: [causal_effects(model, PROMPT, image=photo, exact=e).effect for e in (False, True)]))
+
+
+def test_carrying_a_fit_to_another_model_and_comparing_fits(both, ict, photos):
+    def job(model):
+        read = ictlens.head_outputs(model, photos[:4], progress=False)
+        carried = ictlens.transfer(ict, read, read)
+        assert str(ictlens.compare(ict, carried))
+        return carried.shift().vectors
+
+    close(*both(job), 1e-3)
+
+
+def test_figures(both, ict, photo):
+    def job(model):
+        figures = [
+            viz.attention_on_image(model, PROMPT, image=photo, head=(1, 2)),
+            viz.logit_lens(model, PROMPT, image=photo),
+            viz.head_heatmap(ict),
+        ]
+        bars = viz.image_attention(model, PROMPT, image=photo, steering=ict).data
+        views = viz.noised_views(model, photo, boxes=[(20, 10, 40, 30)]).data
+        explored = ictlens.explore(ict, model, photos=photo, prompt=PROMPT).answers["steered"]["p_yes"]
+        return [each.data[0].z for each in figures], [each.y for each in bars], len(views), explored
+
+    close(*both(job), 1e-3)
+
+
+def test_the_model_is_the_same_model(both):
+    found, expected = both(lambda model: model.id)
+    assert found.difference(expected) is None
+
+
+def test_a_cache_on_any_device_works_with_the_weights(both, photo):
+    @torch.no_grad()
+    def job(model):
+        results = []
+        for device in (None, "cpu"):
+            _, cache = model.run_with_cache(PROMPT, image=photo, names_filter=lambda _: True, device=device)
+            parts = cache.decompose_resid()
+            results += [
+                cache.logit_lens().readout.values,
+                cache.logit_attrs(parts, 7, incorrect_tokens=9),
+                cache.apply_ln_to_stack(parts, layer=-1),
+                cache.accumulated_resid(apply_ln=True),
+                cache.stack_head_results(),
+                cache.stack_neuron_results(-1, neuron_slice=(0, 2)),
+                cache.input_ids,
+                cache.stack_activation("z"),
+                cache.rows("resid_post", "image"),
+            ]
+            _, cache = model.run_with_cache(PROMPT, image=photo, device=device)
+            results.append(cache.stack_head_results())
+            assert device is None or all(each.is_cpu for each in results[-9:])
+        return results
+
+    close(*both(job))
+
+
+def test_a_shift_from_the_device_adds_to_a_loaded_one(twin, model, photo, tmp_path):
+    (stored := random_shift(model, 0)).save(tmp_path / "shift.safetensors")
+    loaded = Shift.load(tmp_path / "shift.safetensors")
+    z = twin.run_with_cache(PROMPT, image=photo)[1].last_token_z()[0]
+    for total in (Shift(z) + loaded, loaded + Shift(z)):
+        close(total.vectors, z.cpu() + stored.vectors)
+    total = (Shift(z) + loaded).keep([(2, 1)]).randomised()
+    total.save(tmp_path / "sum.safetensors")
+    for hooks in (total.hooks(), total.project_out()):
+        close(*(each.run_with_hooks(PROMPT, image=photo, fwd_hooks=hooks) for each in (twin, model)))
+
+
+def test_shifts_and_probes_from_caches(both, photos):
+    def job(model):
+        images = [photo.image for photo in photos[:6]]
+        a, b = (model.run_with_cache([prompt] * 6, image=images)[1] for prompt in PROMPTS)
+        return [mean_shift(a, b, site=site).vectors for site in ("z", "resid_post")], train_probes(a, b).accuracy
+
+    close(*both(job))
+
+
+def test_the_memo_serves_a_photo_until_the_tower_changes(twin, photo):
+    twin.image_memo.clear()
+    with torch.no_grad():
+        before = twin(PROMPT, image=photo)
+        assert torch.equal(twin(PROMPT, image=photo), before) and len(twin.image_memo) == 1
+        weight = twin.parts.core.multi_modal_projector.linear_2.weight
+        weight.data.mul_(2)
+        changed, expected = twin(PROMPT, image=photo), twin.hf_model(**twin.prepare(PROMPT, image=photo)).logits
+        weight.data.div_(2)
+    assert torch.equal(changed, expected) and not torch.equal(changed, before)
+
+
+def test_a_steered_pass_waits_no_more_than_a_plain_one(twin, photo):
+    inputs, hooks = twin.prepare(PROMPT, image=photo), random_shift(twin, 0).hooks()
+    twin.run_with_hooks(inputs, fwd_hooks=hooks)
+    with simulated.counted() as one_layer:
+        twin.run_with_hooks(inputs, fwd_hooks=hooks[:1])
+    with simulated.counted() as every_layer:
+        twin.run_with_hooks(inputs, fwd_hooks=hooks)
+    assert every_layer["waits"] == one_layer["waits"]
