@@ -11,7 +11,7 @@ from functools import wraps
 import torch
 from torch.utils import backend_registration
 
-PLACEMENTS = ("one", "two", "no-float64")
+PLACEMENTS = ("one-gpu", "two-gpus", "no-float64")
 """A model on `sim:0`; one split between both devices; and one on `sim:0` with float64 refused."""
 CPU = torch.device("cpu")
 _COUNTS = Counter()

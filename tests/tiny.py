@@ -224,11 +224,11 @@ def build(kind, folder=None, seed=0, **options):
 
 
 def place(model, placement):
-    """A copy on the simulated devices; for "cpu", the model itself. "two" splits it after the first layer."""
+    """A copy on the simulated devices; for "cpu", the model itself. "two-gpus" splits it after the first layer."""
     if placement == "cpu":
         return model
     placed = copy.deepcopy(model.hf_model).to("sim:0")
-    if placement == "two":
+    if placement == "two-gpus":
         decoder = placed.get_decoder()
         leaves = [*placed.base_model.children(), *decoder.children(), *decoder.layers, placed.lm_head]
         late = [*decoder.layers[1:], decoder.norm, placed.lm_head]

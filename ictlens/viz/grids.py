@@ -34,9 +34,7 @@ class Grid:
 
 
 def _spread(colours: Sequence[str]) -> Stops:
-    return list(
-        zip(torch.linspace(0, 1, len(colours), dtype=torch.float64, device="cpu").tolist(), colours, strict=True)
-    )
+    return [(index / (len(colours) - 1), colour) for index, colour in enumerate(colours)]
 
 
 def accuracy_grid(scores: dict[str, ProbeScores]) -> Grid:

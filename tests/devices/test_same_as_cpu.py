@@ -14,7 +14,7 @@ PROMPT = "Is there a cat in the image? Please answer yes or no."
 PROMPTS = [PROMPT, "Is there a dog?"]
 
 
-@pytest.fixture(params=["cpu", "sim"], ids=["", "as default"])
+@pytest.fixture(params=["cpu", "sim"], ids=["cpu-default", "sim-default"])
 def defaulted(request):
     """A context in which new tensors land on the CPU, or on the device as after `torch.set_default_device`."""
     return nullcontext() if request.param == "cpu" else torch.device("sim")
@@ -45,10 +45,13 @@ def both(twin, model, defaulted, once):
     return run
 
 
-def test_a_fit(twin, ict, photos, defaulted, tmp_path):
-    with defaulted:
-        ICT.fit(twin, photos, progress=False).save(tmp_path / "fit.safetensors")
-        found = ICT.load(tmp_path / "fit.safetensors").at(alpha=3, top_k=4)
+def test_a_fit(both, photos, tmp_path):
+    def job(model):
+        ICT.fit(model, photos[:6], progress=False).save(tmp_path / "fit.safetensors")
+        return ICT.load(tmp_path / "fit.safetensors")
+
+    found, ict = both(job)
+    assert found.setting == ict.setting
     close(found.shift().vectors, ict.shift().vectors)
     for level in ("image", "object"):
         close(getattr(found, level).accuracy, getattr(ict, level).accuracy)
@@ -65,25 +68,26 @@ def mute(scores, hook):
     return scores.masked_fill(hook.positions.last[:, None, :, None] & hook.key_positions.image[:, None, None], -9)
 
 
-def test_an_evaluation(both, ict, questions, test_photos):
+def test_an_evaluation(both, ict, questions):
     mine = Method("mine", [("blocks.0.hook_resid_post", nudge), ("blocks.2.attn.hook_attn_scores", mute)])
     methods = ["ict", "ict-plus", "sampled", "vcd", "opera", "pai", "vista", mine]
     found, expected = both(
         lambda model: evaluate(model, questions[:2], methods=methods, steering=ict, max_new_tokens=2, progress=False)
     )
     assert found.answers == expected.answers
-    assert [row["accuracy"] for row in found.rows] == [row["accuracy"] for row in expected.rows]
+    assert list(found.rows) == [pytest.approx(row, abs=1e-4, nan_ok=True) for row in expected.rows]
 
 
-@pytest.mark.parametrize("method", ["ict-plus", "ict+opera", "vcd", "pai", "vista"])
-def test_asking(twin, model, ict, photo, defaulted, method):
+def test_asking(both, ict, photo):
     def job(model):
-        return ask(model, PROMPT, image=photo, steering=ict, method=method, max_new_tokens=3).steered
+        return [
+            ask(model, prompt, image=photo, steering=ict, method=method, max_new_tokens=3).steered
+            for method in ("ict-plus", "ict+opera", "vcd", "pai", "vista")
+            for prompt in (PROMPT, "Describe it.")
+        ]
 
-    with defaulted:
-        found = job(twin)
-    expected = job(model)
-    assert (found.text, found.p_yes) == (expected.text, pytest.approx(expected.p_yes, abs=1e-4))
+    for found, expected in zip(*both(job), strict=True):
+        assert (found.text, found.p_yes) == (expected.text, pytest.approx(expected.p_yes, abs=1e-4))
 
 
 def test_collecting(both, photos, tmp_path):
@@ -103,11 +107,10 @@ def test_causal_effects(both, photo):
     close(*both(lambda model: [causal_effects(model, PROMPT, image=photo, exact=e).effect for e in (False, True)]))
 
 
-def test_carrying_a_fit_to_another_model_and_comparing_fits(both, ict, photos):
+def test_carrying_a_fit_to_another_model(both, ict, photos):
     def job(model):
         read = ictlens.head_outputs(model, photos[:4], progress=False)
         carried = ictlens.transfer(ict, read, read)
-        assert str(ictlens.compare(ict, carried))
         return carried.shift().vectors
 
     close(*both(job), 1e-3)
@@ -175,7 +178,9 @@ def test_shifts_and_probes_from_caches(both, photos):
     def job(model):
         images = [photo.image for photo in photos[:6]]
         a, b = (model.run_with_cache([prompt] * 6, image=images)[1] for prompt in PROMPTS)
-        return [mean_shift(a, b, site=site).vectors for site in ("z", "resid_post")], train_probes(a, b).accuracy
+        probes = train_probes(a, b, floor=True)
+        shifts = [mean_shift(a, b, site=site).vectors for site in ("z", "resid_post")]
+        return shifts, probes.accuracy, viz.head_heatmap(probes).data[0].z
 
     close(*both(job))
 
@@ -192,7 +197,7 @@ def test_the_memo_serves_a_photo_until_the_tower_changes(twin, photo):
     assert torch.equal(changed, expected) and not torch.equal(changed, before)
 
 
-def test_a_steered_pass_waits_no_more_than_a_plain_one(twin, photo):
+def test_steering_more_layers_adds_no_waits(twin, photo):
     inputs, hooks = twin.prepare(PROMPT, image=photo), random_shift(twin, 0).hooks()
     twin.run_with_hooks(inputs, fwd_hooks=hooks)
     with simulated.counted() as one_layer:

@@ -45,7 +45,7 @@ class Live:
         suffix, names = self._path.suffix(prompt), [block.attn.hook_pattern.name for block in self._model.blocks]
         tree, group = next(self.scene.clean.passes([suffix], [None]))
         patterns = torch.cat(tree.grow(list(group.values()), keep=names).kept).float().cpu()
-        is_image = self.scene.is_image
+        is_image = self.scene.is_image.cpu()
         self._attention = patterns[..., : len(is_image)][..., is_image]
         self.gradient = margin_gradient(self.scene.clean, suffix)
 
