@@ -10,6 +10,7 @@ lazy from ictlens.analysis.collecting import collect
 lazy from ictlens.analysis.contrast import mean_shift
 lazy from ictlens.analysis.effects import HeadEffects
 lazy from ictlens.analysis.probes import ProbeScores, train_probes
+lazy from ictlens.core.answers import Task
 lazy from ictlens.core.heads import Head
 lazy from ictlens.core.interventions import FwdHooks
 lazy from ictlens.core.provenance import Provenance
@@ -35,10 +36,12 @@ lazy from ictlens.methods.ict.recipe import Recipe
 lazy from ictlens.methods.ict.transfer import head_outputs, transfer
 lazy from ictlens.methods.method import Method
 lazy from ictlens.methods.opera import OPERA
+lazy from ictlens.methods.pai import pai
 lazy from ictlens.methods.plus.objects import Said
 lazy from ictlens.methods.plus.readout import Plus
 lazy from ictlens.methods.registry import register
 lazy from ictlens.methods.vcd import VCD
+lazy from ictlens.methods.vista import vista
 lazy from ictlens.models.hooked import HookedLVLM
 lazy from ictlens.models.points import LivePoint
 lazy from ictlens.models.positions import Positions
@@ -90,6 +93,7 @@ __all__ = [
     "Shift",
     "SidePass",
     "Stepwise",
+    "Task",
     "__version__",
     "ask",
     "build_questions",
@@ -109,6 +113,7 @@ __all__ = [
     "load_pope",
     "mean_shift",
     "noised_inputs",
+    "pai",
     "register",
     "sample_photos",
     "score_captions",
@@ -116,6 +121,7 @@ __all__ = [
     "sweep",
     "train_probes",
     "transfer",
+    "vista",
     "viz",
     "write_comparison",
     "write_report",

@@ -80,5 +80,5 @@ class Collected(Mapping[Any, Tensor]):
         return torch.stack([tokens.mean(0, dtype=torch.float32) for tokens in self[name].split(counts)])
 
     def made_from(self, _: object) -> Provenance:
-        """What a shift made from it remembers."""
+        """Its provenance, which `mean_shift` gives to the shift."""
         return self.provenance

@@ -12,6 +12,7 @@ from torch import Tensor
 from ictlens.core.provenance import Provenance
 
 type FwdHooks = list[tuple[str | Callable[[str], bool], Callable[..., Any]]]
+"""Pairs of a hook point (its name, or a predicate on names) and a function `fn(activation, hook)`."""
 
 type Phase = Literal["prefix", "prompt", "last", "reply"]
 """The tokens up to the image's end; the rest of the prompt; the prompt's last token; the generated tokens."""

@@ -39,7 +39,7 @@ class ModelId:
     shape: tuple[int, ...]
     """Layers, heads, d_head."""
     fingerprint: tuple[float, ...]
-    """What three output projections make of a fixed vector. Steering formats 1 and 2 hold nothing more."""
+    """Three layers' `o_proj` applied to a fixed vector: the only record of the weights in steering formats 1 and 2."""
     weights: Mapping[str, Sketch] = field(default=frozendict(), hash=False)
     """A sketch of every weight tensor: tower, projector and language model."""
     adapters: Mapping[str, Sketch] = field(default=frozendict(), hash=False)
@@ -65,7 +65,7 @@ class ModelId:
         return None
 
     def _fingerprint_difference(self, other: ModelId) -> str | None:
-        """All that can be told if either side has no sketches. A fingerprint sees adapters on `o_proj` only."""
+        """`difference` by fingerprints, for a side that has no sketches. They show adapters on `o_proj` only."""
         if any(each.adapters and not any("o_proj" in name for name in each.adapters) for each in (self, other)):
             return "it has an active adapter"
         quantised = any(each.precision == "quantised" for each in (*self.weights.values(), *other.weights.values()))

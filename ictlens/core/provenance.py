@@ -22,7 +22,7 @@ class Difference(NamedTuple):
 
 @dataclass(frozen=True)
 class Provenance:
-    """What is not known, or did not matter, is left empty, and then goes with anything."""
+    """The model, preprocessing, prompt and photos that something was made from. An empty field matches any value."""
 
     model: ModelId | None = None
     preprocessing: Mapping[str, Any] = field(default=frozendict(), hash=False)
@@ -45,7 +45,7 @@ class Provenance:
         return digest(dict(self.exact), dict(self.preprocessing))[:16]
 
     def for_any_model(self) -> Provenance:
-        """Only the photos and the prompt: what still holds of steering that is transferred."""
+        """A copy without the model and preprocessing, for transferred steering. The photos and the prompt stay."""
         return Provenance(prompt=self.prompt, photos=self.photos)
 
     def differences(self, now: Provenance, *, exact: bool = False) -> Iterator[Difference]:

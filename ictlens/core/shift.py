@@ -117,10 +117,10 @@ class Shift:
         values = (self.vectors.detach().float().cpu() + 0.0).numpy().tobytes()  # adding 0 turns -0 into 0
         return hashlib.sha256(values + f"{self.positions} {self.site}".encode()).hexdigest()[:16]
 
-    def keep(self, places: Iterable[int | tuple[int, int] | str]) -> Shift:
+    def keep(self, heads: Iterable[int | tuple[int, int] | str]) -> Shift:
         """The same shift in these layers (numbers) or on these heads (`(12, 7)` or `"L12H7"`), and zero elsewhere."""
         kept = torch.zeros_like(self.vectors)
-        for place in places:
+        for place in heads:
             at: Any = Head.within(place, kept.shape[:2]) if isinstance(place, str) else place
             whole_layer = not hasattr(at, "__len__")
             if kept.ndim < (2 if whole_layer else 3):

@@ -22,7 +22,7 @@ from ictlens.models.parts import Parts, bias, matrix
 
 @dataclass(frozen=True)
 class Machine:
-    """It runs without gradients unless `grad`, on the fastest kernels that there are."""
+    """Runs a model's passes and gives float32 logits, on the fast kernels, and without gradients unless `grad`."""
 
     model: HookedLVLM
     vocabulary: Vocabulary

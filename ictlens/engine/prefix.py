@@ -187,7 +187,7 @@ class Prefix:
     def read_with_hidden(
         self, suffixes: Sequence[Suffix], site: Site = "z"
     ) -> tuple[Float[Tensor, "suffix layer ..."], Float[Tensor, "suffix d_model"]]:
-        """The same, and what the vocabulary projection would get."""
+        """What `read` returns, and the final hidden state at each suffix's last token."""
         kept, hidden = self.read_points(suffixes, [hook_name(site, layer) for layer in range(self.path.host.shape[0])])
         return torch.stack(kept, dim=1), hidden
 

@@ -30,10 +30,10 @@ class Check(Protocol):
 
     @property
     def shift(self) -> Intervention | None:
-        """What steers the side questions: None, or something that can share a prefix, such as a `Shift`."""
+        """The steering under which the claims' questions are asked: None, or a `Shift` at `last` or `all`."""
 
     def claims(self, sentence: str, finished: bool) -> Sequence[Claim]:
-        """The claims that the sentence in progress has certainly made."""
+        """The claims in the sentence so far, without any that more text could change. `finished`: the reply ended."""
 
     def doubts(self, margin: float) -> bool:
         """Whether a claim whose question got this log P(yes) - log P(no) must be taken back."""

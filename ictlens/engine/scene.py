@@ -51,7 +51,7 @@ class Scene:
         return self.noiser(None, side.step or 0)
 
     def beside(self, side: SidePass) -> Prefix:
-        """Those inputs, encoded."""
+        """The encoded prefix of a noised or cropped side pass. It is computed once for each side pass."""
         if side not in self._beside:
             self._beside[side] = self.path.encode(self.shown(side))
         return self._beside[side]

@@ -46,7 +46,7 @@ def step(path: PrefixPath, tree: TokenTree, tips: Sequence[Tip], rule: Rule | No
 
 
 def _check(path: PrefixPath, tree: TokenTree, tips: Sequence[Tip]) -> None:
-    """Ask all new side questions in one pass; then let each reply take back what it must."""
+    """Ask the checks' new yes/no questions in one pass, then roll each reply back to its first doubted claim."""
     asked = [(tip, check, text) for tip in tips if (check := tip.reply.check) for text in tip.reply.unchecked]
     if asked:
         size = tree.size

@@ -50,7 +50,7 @@ class Branch(NamedTuple):
 
 
 class Growth(NamedTuple):
-    """What became of each branch, at its last token."""
+    """The result of `TokenTree.grow`: each branch's node, hidden state and kept activations at its last token."""
 
     nodes: list[Node]
     hidden: Float[Tensor, "branch d_model"]

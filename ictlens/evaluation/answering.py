@@ -39,7 +39,7 @@ class Job:
 
     @property
     def opaque(self) -> bool:
-        """Whether its answers depend on code, or on an old record, that no digest vouches for."""
+        """Whether stored answers must be asked again before resuming: for a user's code, or a file of format 1."""
         parts = (self.method, self.method.shift, self.decoder, getattr(self.decoder, "rule", None))
         foreign = any(not type(part).__module__.startswith("ictlens.") for part in parts if part is not None)
         undigested = self.method.shift is not None and not hasattr(self.method.shift, "digest")

@@ -152,7 +152,8 @@ def _similarity(names: tuple[str, str], a: ICT, b: ICT, seed: int) -> Similarity
     if len(shared) < FEWEST_ROWS:
         return Similarity(names, measures, len(shared), None, [])
     x, y = (torch.stack([each[digest] for digest in shared], dim=2) for each in (own, other))  # layer head photo d
-    orders = [torch.arange(len(shared)), *(torch.randperm(len(shared), generator=generator) for _ in range(_DRAWS))]
+    shuffles = (torch.randperm(len(shared), generator=generator, device="cpu") for _ in range(_DRAWS))
+    orders = [torch.arange(len(shared), device="cpu"), *shuffles]
     layers = [cka(x.transpose(1, 2).flatten(2), y[:, :, order].transpose(1, 2).flatten(2)) for order in orders]
     heads = [cka(x.flatten(0, 1), y[:, :, order].flatten(0, 1)) for order in orders]
     pairings = [best_pairing(each) for each in heads]

@@ -139,7 +139,7 @@ class Folder:
         return list(Results.load(file).rows) if file and file.exists() else []
 
     def begin(self) -> None:
-        """Write what was declared. Until now a refusal has left the folder as it was."""
+        """Write settings.json and the question records. Nothing is written earlier, so a refusal changes nothing."""
         if not self.vouched:
             raise InputError(
                 f"{self.path}: an earlier run, by ictlens 0.2 or before, recorded too little to tell whether it had "

@@ -39,6 +39,6 @@ def select(
 
 
 def overlap_note(benchmark: str, count: int, *, left_out: bool) -> str:
-    """What became of the photos that the steering has seen."""
+    """The note under a table that says how many fitted photos were left out, or kept."""
     fate = "left out" if left_out else "kept, which flatters the result"
     return f"{benchmark}: {count} photos that the steering was fitted or tuned on were {fate}."

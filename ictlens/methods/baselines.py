@@ -27,7 +27,8 @@ def sampled(seed: int = 0) -> Method:
 @register("yes-bias")
 def yes_bias(steering: Any = None) -> Method:
     """One number added to the yes/no margin: the one that the fit tuned, or else one that `evaluate` cross-fits."""
-    if steering is None or not (steering.tuning.n_questions or steering.tuning.yes_bias):
+    tuned = steering and (steering.tuning.n_questions or steering.tuning.yes_bias)
+    if not tuned or steering.origin.transferred_from:  # a number that was tuned for another model is no control
         return Method("yes-bias", details={"cross_fitted": True}, control=True)
     bias = steering.tuning.yes_bias
     return Method("yes-bias", yes_bias=bias, details={"yes_bias": bias}, control=True)

@@ -53,7 +53,7 @@ def learned(steering: Fit, *, transfer: bool = False) -> list[str]:
 
 
 def judge(steering: Fit | None, *, transfer: bool) -> Intervention | None:
-    """What gives the objects in a reply their confidence, if the fit has anything that can."""
+    """The fit's `ict-plus`, which gives each named object a confidence; None if it has none or is transferred."""
     return steering.plus if steering and not transfer else None
 
 

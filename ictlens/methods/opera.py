@@ -144,7 +144,7 @@ class _Search:
         return _Tips(growth.nodes, growth.hidden, columns, rows[:, self._span].sum(1))
 
     def _judge(self, tried: _Tips) -> Float[Tensor, "candidate"]:
-        """What to add to each candidate's logit. Also notes where each beam's over-trust points."""
+        """The penalty to add to each candidate's logit. Also records each beam's summary token, for rollbacks."""
         # In float16 as in the original, where scores that round to 0 or to infinity tie.
         over_trust, location = (1e-7 * tried.columns).nan_to_num(0, torch.inf).half().max(1)
         self._locations.append(location.view(self._options.beams, -1).mode().values)

@@ -148,7 +148,7 @@ class HookedLVLM(Weights, Hookable):
 
     @property
     def id(self) -> ModelId:
-        """What tells this model, as it is now, from others. Each use reads all its weights once."""
+        """The model's name, shape and sketches of its present weights and adapters. Each use reads every weight."""
         cfg = self.cfg
         with self.run.lock:
             return self.identity.model_id(cfg.model_name, cfg.shape)
@@ -158,7 +158,7 @@ class HookedLVLM(Weights, Hookable):
         return self.host().provenance
 
     def host(self, prompter: Prompter | None = None) -> Host:
-        """This model, as fitted hooks check it."""
+        """The model's shape and provenance, which a shift's `check` compares with its own."""
         cfg, prompter = self.cfg, prompter or self.prompter
 
         def describe() -> Provenance:

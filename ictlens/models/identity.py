@@ -110,7 +110,7 @@ def foreign_hooks(module: nn.Module) -> Iterator[Any]:
 
 
 def _patches(module: nn.Module) -> list[Any]:
-    """Those hooks, and a `forward` that was put in place of the module's own."""
+    """A user's own changes to a module: their torch hooks, and any `forward` that replaces the class's."""
     return [*foreign_hooks(module), *filter(_is_foreign, filter(None, [vars(module).get("forward")]))]
 
 

@@ -69,7 +69,7 @@ class Pass:
 
 
 class Run:
-    """One wrapper's watch on the model. It is attached only while one of the wrapper's hook points is in use."""
+    """Tracks the tokens of each forward pass, for `hook.positions`. It is attached only while there are hooks."""
 
     def __init__(self, parts: Parts, template: Template, check_hooks: Callable[[], None]) -> None:
         self._parts, self._template, self._check_hooks = parts, template, check_hooks

@@ -12,7 +12,7 @@ from ictlens.models.tokens import Tokens
 
 
 class Weights(Tokens):
-    """Those with a layer axis are copies; `blocks[i].attn.W_O` and its kin are one layer's, not copied."""
+    """Weights by TransformerLens's names. `W_O` and the like copy all layers; `blocks[i].attn.W_O` copies none."""
 
     blocks: Any
     ln_final: Any

@@ -116,6 +116,11 @@ def test_carrying_a_fit_to_another_model(both, ict, photos):
     close(*both(job), 1e-3)
 
 
+def test_comparing_fits(both, ict):
+    found, expected = both(lambda _: str(ictlens.compare(ict, ict)))
+    assert found == expected
+
+
 def test_figures(both, ict, photo):
     def job(model):
         figures = [

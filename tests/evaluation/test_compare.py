@@ -101,8 +101,8 @@ def test_the_commands_carry_and_compare_across_shapes(cli, ict, model_folder, de
     cli("transfer", "--steering", source, *models, "--images", photos[0].image.parent, "--out", tmp_path / "b")
     carried = ICT.load(tmp_path / "b")
     assert carried.shift().vectors.shape == (5, 2, 16) and "transferred from" in repr(carried)
-    methods = [row["method"] for row in evaluate(deeper, questions, methods=[carried], progress=False).rows]
-    assert "random-shift" in methods
+    results = evaluate(deeper, questions, methods=[carried], progress=False)
+    assert results.row("random-shift") and results.row("yes-bias")["cross_fitted"]
     assert "nearest head" in cli("compare", source, tmp_path / "b", "--out", tmp_path / "page.html")
     assert "randomly rotated" in (tmp_path / "page.html").read_text()
     assert "overwrite an input" in cli("compare", source, source, "--out", source, status=2)

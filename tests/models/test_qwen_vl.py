@@ -62,3 +62,12 @@ def test_a_prompt_past_the_length_where_qwen2_agrees_is_refused(tmp_path):
     reference.write_checkpoint(tmp_path)
     with pytest.raises(InputError, match="limit of 2,048"):
         HookedLVLM.from_pretrained(tmp_path)("x" * 2100)
+
+
+def test_a_reply_that_would_pass_the_trained_length_is_refused(tmp_path):
+    reference.write_checkpoint(tmp_path)
+    model = HookedLVLM.from_pretrained(tmp_path, device="cpu")
+    tokens = torch.full((1, 2047), 5)
+    assert isinstance(model.generate(tokens, min_new_tokens=2, max_new_tokens=2), str)
+    with pytest.raises(InputError, match="2,048 tokens, reply included"):
+        model.generate(tokens, min_new_tokens=3, max_new_tokens=3)

@@ -14,7 +14,7 @@ ADJUSTABLE = "ict"
 
 @dataclass(frozen=True)
 class Dialled:
-    """What the controls stand for."""
+    """The intervention and the heads that the explorer's sliders and clicks select."""
 
     shift: Intervention
     heads: list[set[Head]]

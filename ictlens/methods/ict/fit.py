@@ -161,7 +161,7 @@ class ICT:
         return digest(self.shift(1, 1, 1).digest, asdict(self.setting), self.tuning.yes_bias)[:16]
 
     def as_intervention(self) -> Intervention:
-        """What `Method(name, ict)` steers with."""
+        """The shift at the present setting, so that `Method(name, ict)` works."""
         return self.shift()
 
     def require_plus(self) -> Plus:

@@ -31,7 +31,7 @@ _PENALTY = 0.1
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HeadOutputs:
-    """One model's heads on some clean photos: its half of what a map is learned from."""
+    """One model's `hook_z` on some clean photos. `transfer` learns its map from two of these."""
 
     z: Float[Tensor, "row layer head d_head"]
     model: ModelId
@@ -96,7 +96,7 @@ def transfer(steering: ICT, source: HeadOutputs, target: HeadOutputs) -> ICT:
             tuning_images=tuple(dict.fromkeys((*origin.tuning_images, *target.images))),
             transferred_from=steering.model.name,
         ),
-        Tuning(steering.tuning.yes_bias),
+        Tuning(),
     )
 
 

@@ -97,7 +97,7 @@ class Plus:
         return ObjectCheck(self, classes_in(example.prompt)) if scores[DESCRIPTION] > 0 else None
 
     def scores(self, z: Float[Tensor, "row layer head d_head"]) -> Float[Tensor, "row 3"]:
-        """What the three probes make of activations at the last prompt token."""
+        """Per row: the correction to the margin, then the scores for a presence question and for a description."""
         return z.flatten(1).float() @ self.weights.flatten(0, 2) + self.bias
 
     def hooks(self, *, transfer: bool = False) -> FwdHooks:
@@ -109,7 +109,7 @@ class Plus:
         return self.transferred() if transfer else self._hooks(_prompt_end)
 
     def hooks_at(self, where: Bool[Tensor, "batch pos"]) -> FwdHooks:
-        """The same, for one pass in which these positions end prompts about an image."""
+        """`hooks` for one packed pass, in which `where` marks the last token of each prompt."""
         return self._hooks(lambda z, hook: where)
 
     @cached_property

@@ -25,7 +25,7 @@ _DAMPING = 1e-2
 
 @dataclass(frozen=True, eq=False)
 class Readings:
-    """What the model made of some lessons."""
+    """The model's activations on the prompts that `ict-plus` learns from."""
 
     lessons: Sequence[Lesson]
     z: ByLayer

@@ -75,6 +75,12 @@ class QwenVLConfig(PreTrainedConfig):
         )
 
 
+def _require_trained_length(rotary: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    positions, limit = kwargs.get("position_ids", args[-1]), rotary.config.max_position_embeddings
+    if not positions.is_meta and positions.max() >= limit:
+        raise InputError(f"Qwen-VL runs here on up to {limit:,} tokens, reply included; lower max_new_tokens")
+
+
 class QwenVLModel(LlavaModel):
     config: QwenVLConfig  # type: ignore[assignment]
 
@@ -82,6 +88,7 @@ class QwenVLModel(LlavaModel):
         PreTrainedModel.__init__(self, config)
         self.visual = Visual(config.vision_config)
         self.language_model = AutoModel.from_config(config.text_config)
+        self.language_model.rotary_emb.register_forward_pre_hook(_require_trained_length, with_kwargs=True)
         self.post_init()
 
     def get_image_features(self, pixel_values: Tensor, **_: Any) -> Any:

@@ -111,7 +111,7 @@ class Explorer(anywidget.AnyWidget):
         return dialled(self._fit, self.method, self.alpha, self.beta, self.top_k, self.toggled)
 
     def shift(self) -> Intervention:
-        """What the controls now stand for."""
+        """The intervention that the sliders and clicked heads now select."""
         shift: Any = self._dialled().shift
         return shift.transferred() if self._transfer else shift
 
