@@ -13,7 +13,7 @@ type Precision = Literal["full", "float16", "quantised"]
 # The relative distance up to which two sketches are of one tensor. Sketches are of weights rounded to bfloat16, so
 # float32 and bfloat16 agree up to the order of a sum. Rounding to float16 first moves one weight in sixteen by a step.
 _SAME, _SAME_VIA_FLOAT16, _SAME_QUANTISED = 1e-4, 1e-2, 0.4
-_SAME_FINGERPRINT = 0.02
+_SAME_FINGERPRINT, _SAME_ADAPTED_FINGERPRINT = 0.02, 1e-5
 
 
 class Sketch(NamedTuple):
@@ -65,14 +65,19 @@ class ModelId:
         return None
 
     def _fingerprint_difference(self, other: ModelId) -> str | None:
-        """All that can be told if either side has no sketches. A fingerprint sees adapters on `o_proj` only."""
-        if any(each.adapters and not any("o_proj" in name for name in each.adapters) for each in (self, other)):
+        """All that can be told if either side has no sketches.
+
+        An active adapter passes only if the fingerprint sees it, on the first `o_proj`, and agrees to the last digits.
+        """
+        adapters = [*self.adapters, *other.adapters]
+        if adapters and not any(name.startswith("0.self_attn.o_proj") for name in adapters):
             return "it has an active adapter"
         quantised = any(each.precision == "quantised" for each in (*self.weights.values(), *other.weights.values()))
-        tolerance = (_SAME_QUANTISED if quantised else _SAME_FINGERPRINT) * math.hypot(*self.fingerprint)
+        share = _SAME_ADAPTED_FINGERPRINT if adapters else _SAME_QUANTISED if quantised else _SAME_FINGERPRINT
+        tolerance = share * math.hypot(*self.fingerprint)
         comparable = len(self.fingerprint) == len(other.fingerprint)
         same = comparable and math.dist(self.fingerprint, other.fingerprint) <= tolerance
-        return None if same else "its weights differ"
+        return None if same else "it has an active adapter" if adapters else "its weights differ"
 
     def to_json(self) -> dict[str, Any]:
         """JSON values, in which the sketches are one compressed string."""

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-_LOCK, _STANCE = threading.Lock(), ExitStack()
+_LOCK, _STANCE = threading.RLock(), ExitStack()  # reentrant: collecting a hooked model leaves `uncompiled`
 _users: set[object] = set()
 
 

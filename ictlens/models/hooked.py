@@ -22,7 +22,7 @@ from ictlens.models.cache import Cache, StepRecorder
 from ictlens.models.config import Config
 from ictlens.models.eager import uncompiled
 from ictlens.models.families import FAMILIES, UNLISTED
-from ictlens.models.generation import fed_tokens, require_one_pass_per_token, settled
+from ictlens.models.generation import Ends, fed_tokens, in_effect, require_one_pass_per_token, settled
 from ictlens.models.hookable import Hookable
 from ictlens.models.identity import Identity
 from ictlens.models.inputs import Inputs, Prompter, Prompts, left_padded
@@ -32,6 +32,7 @@ from ictlens.models.names import NamesFilter
 from ictlens.models.parts import Parts, inputs_of
 from ictlens.models.points import LivePoint
 from ictlens.models.positions import Positions
+from ictlens.models.private import uncompiled_module
 from ictlens.models.run import Run
 from ictlens.models.selfcheck import self_check
 from ictlens.models.taps import on_image_tokens, on_output
@@ -64,7 +65,7 @@ class HookedLVLM(Weights, Hookable):
         super().__init__()
         if isinstance(hf_model, HookedLVLM):
             raise InputError("this model is already a HookedLVLM; use it as it is, or wrap its .hf_model")
-        self.parts = parts = Parts.of(hf_model)
+        self.parts = parts = Parts.of(uncompiled_module(hf_model))
         if not hasattr(processor, "image_processor"):
             raise InputError(f"a {type(processor).__name__} takes no images; pass the model's AutoProcessor")
         require_own_processor(parts, processor)
@@ -212,7 +213,10 @@ class HookedLVLM(Weights, Hookable):
                 raise InputError(f"stop_at_layer={stop_at_layer}, but this model has {len(self.blocks)} layers")
             with uncompiled():
                 args, _ = inputs_of(stop, lambda: self.hf_model(**arguments))
-            return None if stop_at_layer is None else args[0]
+            if stop_at_layer is not None:
+                return args[0]
+            self.run.finish(skipped=self.hook_unembed)
+            return None
 
     def _loss(self, logits: Float[Tensor, "batch pos d_vocab"], inputs: Inputs) -> Float[Tensor, ""]:
         ids = inputs["input_ids"].to(logits.device)
@@ -274,7 +278,9 @@ class HookedLVLM(Weights, Hookable):
         `do_sample=True`, or a `temperature` above 0, `top_k` or `top_p`, and gives up to 64 tokens unless they say
         otherwise. With `return_dict_in_generate=True`, transformers' own output comes back.
         """
-        return self._generate(prompts, image, settled({**options, "max_new_tokens": max_new_tokens}))[0]
+        inputs = left_padded(self.prepare(prompts, image=image))
+        arguments = settled({**options, "max_new_tokens": max_new_tokens}, inputs.shape[1], self.tokenizer)
+        return self._generate(inputs, arguments, as_list=isinstance(prompts, list | tuple))[0]
 
     def generate_with_cache(
         self,
@@ -290,20 +296,22 @@ class HookedLVLM(Weights, Hookable):
 
         The last is never fed to the model. `cache.input_ids` holds the tokens that were.
         """
-        steps, arguments = StepRecorder(device), settled({**options, "max_new_tokens": max_new_tokens})
-        require_one_pass_per_token(arguments)
+        inputs = left_padded(self.prepare(prompts, image=image))
+        arguments = settled({**options, "max_new_tokens": max_new_tokens}, inputs.shape[1], self.tokenizer)
+        require_one_pass_per_token(settings := in_effect(arguments, self.parts.full.generation_config))
+        steps, ends = StepRecorder(device), Ends(settings)
+        arguments |= {"logits_to_keep": 0, "stopping_criteria": [ends]}
         with self.hooks([(name, steps) for name in self.names_to_cache(names_filter)]):
-            replies, inputs, tokens = self._generate(prompts, image, {**arguments, "logits_to_keep": 0})
-        ends = arguments["generation_config"].eos_token_id or self.parts.full.generation_config.eos_token_id
-        fed = fed_tokens(inputs, tokens, ends)
+            replies, tokens = self._generate(inputs, arguments, as_list=isinstance(prompts, list | tuple))
+        fed = fed_tokens(inputs, self.prompter.reply_lengths(inputs), tokens, ends)
         return replies, Cache(steps.joined(), self).describe(fed, Positions(self.run.rows(fed)), Slice(None))
 
-    def _generate(self, prompts: Prompts, image: ImageLike, arguments: dict[str, Any]) -> tuple[Any, Inputs, Tensor]:
-        inputs = left_padded(self.prepare(prompts, image=image))
+    def _generate(self, inputs: Inputs, arguments: dict[str, Any], *, as_list: bool) -> tuple[Any, Tensor]:
+        """What `generate` returns, and the ids of prompts and replies."""
         with self.run.driving(inputs), torch.no_grad():
             output = self.hf_model.generate(**self.image_memo.encoded(inputs), **arguments)
         if not isinstance(output, Tensor):
-            return output, inputs, output.sequences
+            return output, output.sequences
         texts = self.tokenizer.batch_decode(output[:, inputs.shape[1] :], skip_special_tokens=True)
         replies = [text.strip() for text in texts]
-        return replies[0] if len(replies) == 1 and not isinstance(prompts, list | tuple) else replies, inputs, output
+        return replies if as_list or len(replies) > 1 else replies[0], output

@@ -64,11 +64,11 @@ class Identity:
     def exact(self) -> dict[str, Any]:
         """All about the model that stored answers depend on. Any change of a weight, however small, shows here."""
         full, config = self._parts.full, self._parts.full.config
-        patches = [f"{name}: {_named(each)}" for name, module in full.named_modules() for each in _patches(module)]
+        patched = [f"{name}: {_named(each)}" for name, module in full.named_modules() for each in patches(module)]
         settings = {**config.to_dict(), **config.get_text_config().to_dict()}
         return {
             "dtype": str(self._parts.dtype).removeprefix("torch."),
-            "torch hooks": patches[:1] + [digest(patches)[:16]] * (len(patches) > 1),
+            "torch hooks": patched[:1] + [digest(patched)[:16]] * (len(patched) > 1),
             "training mode": any(module.training for module in (self._parts.core, *self._parts.decoder.layers)),
             **{name: json.dumps(settings[name], sort_keys=True) for name in _CONFIG if name in settings},
             "weights hash": digest([(hashed, each.scale) for each, hashed, _ in self._read(portable=True)])[:16],
@@ -104,14 +104,11 @@ class Identity:
         return tuple(values)
 
 
-def foreign_hooks(module: nn.Module) -> Iterator[Any]:
-    """The torch hooks on a module that neither ictlens nor the libraries under it put there."""
-    return filter(_is_foreign, torch_hooks(module))
-
-
-def _patches(module: nn.Module) -> list[Any]:
-    """Those hooks, and a `forward` that was put in place of the module's own."""
-    return [*foreign_hooks(module), *filter(_is_foreign, filter(None, [vars(module).get("forward")]))]
+def patches(module: nn.Module) -> list[Any]:
+    """A module's torch hooks and replaced `forward`, but for those of ictlens and the libraries under it."""
+    return [
+        each for each in (*torch_hooks(module), vars(module).get("forward")) if each is not None and _is_foreign(each)
+    ]
 
 
 def _is_foreign(function: Any) -> bool:

@@ -36,10 +36,22 @@ _MAX_CHARS_PER_TOKEN = 16  # lets an absurd prompt be refused without tokenising
 class Inputs(BatchFeature):
     """A processor's output. It has its tokens' `shape`, so `transformer_lens.patching` takes it as tokens."""
 
-    reply_lengths: Sequence[int] | None = None
-    """How many of each row's tokens follow its prompt. None leaves it to be found from the chat template."""
     images: Sequence[Path] = ()
     """The image files that it was made from."""
+    _replies: tuple[torch.Size | None, Sequence[int] | None] = None, None
+
+    @property
+    def reply_lengths(self) -> Sequence[int] | None:
+        """How many of each row's tokens follow its prompt. None leaves it to be found from the chat template.
+
+        It is forgotten once tokens are added or taken away.
+        """
+        shape, lengths = self._replies
+        return lengths if lengths is not None and shape == self.shape else None
+
+    @reply_lengths.setter
+    def reply_lengths(self, lengths: Sequence[int] | None) -> None:
+        self._replies = (None, None) if lengths is None else (self.shape, lengths)
 
     def changed(self, values: Mapping[str, Any]) -> Inputs:
         """A copy with some of its tensors replaced."""
@@ -182,6 +194,15 @@ class Prompter:
         stable = after[: len(before)] == before
         return list(after[len(before) :] if stable else self.tokenizer.encode(reply, add_special_tokens=False))
 
+    def reply_lengths(self, inputs: Inputs) -> Sequence[int]:
+        """How many tokens of a reply each row holds already. A row with no cue to reply is all prompt."""
+        if inputs.reply_lengths is not None:
+            return inputs.reply_lengths
+        ids = inputs["input_ids"]
+        real = inputs.get("attention_mask", torch.ones_like(ids)).bool()
+        rows = [row[kept].tolist() for row, kept in zip(ids, real, strict=True)]
+        return [len(row) - 1 - spans.last if (spans := self.template.find(row)) else 0 for row in rows]
+
     def _with_replies(self, inputs: Inputs, reply: Replies) -> Inputs:
         ids, replies = inputs["input_ids"], [reply] * inputs.shape[0] if isinstance(reply, str) else list(reply)
         if len(replies) != len(ids) or not all(isinstance(each, str) for each in replies):
@@ -193,8 +214,7 @@ class Prompter:
         added = {"input_ids": more, "attention_mask": real} | {name: 0 * more for name in TOKEN_TYPES if name in inputs}
         start = {"attention_mask": torch.ones_like(ids), **inputs}
         longer = inputs.changed({name: torch.cat([start[name], value], 1) for name, value in added.items()})
-        if inputs.reply_lengths is not None:
-            longer.reply_lengths = [had + len(row) for had, row in zip(inputs.reply_lengths, tokens, strict=True)]
+        longer.reply_lengths = [had + len(row) for had, row in zip(self.reply_lengths(inputs), tokens, strict=True)]
         return left_padded(longer)
 
     def _from_tokens(self, tokens: Tensor, image: ImageLike) -> Inputs:

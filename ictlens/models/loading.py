@@ -1,6 +1,7 @@
 """Loading a checkpoint and its processor."""
 
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -72,11 +73,28 @@ def require_own_processor(parts: Parts, processor: Any) -> None:
         f"its image token is not the model's, {parts.image_token}": parts.image_token not in named,
         f"its patches are not the model's, of {patch_size} pixels": isinstance(patch_size, int)
         and patch_sizes - {patch_size},
+        **{
+            f"its {what} is {its}, and the model's {models}": None not in (its, models) and its != models
+            for what, its, models in _sizes(config, processor)
+        },
     }
     if cause := next((cause for cause, found in causes.items() if found), None):
         raise InputError(
             f"this {type(processor).__name__} is another model's: {cause}; load the model's own with AutoProcessor"
         )
+
+
+def _sizes(config: Any, processor: Any) -> Iterator[tuple[str, Any, Any]]:
+    """What decides the number of image tokens, in the processor and in the model; None where one has no such size."""
+    pixels, vision = processor.image_processor, config.vision_config
+    yield "merge size", getattr(pixels, "merge_size", None), getattr(vision, "spatial_merge_size", None)
+    if getattr(vision, "model_type", None) == "clip_vision_model" and getattr(pixels, "do_center_crop", False):
+        yield "image size", pixels.crop_size["height"], vision.image_size
+    per_view = getattr(config, "mm_tokens_per_image", getattr(config, "image_seq_length", None))
+    yield "number of tokens per view", getattr(processor, "image_seq_length", None), per_view
+    if hasattr(config, "scale_factor") and hasattr(pixels, "max_image_size"):
+        side = pixels.max_image_size["longest_edge"] // vision.patch_size // config.scale_factor
+        yield "number of tokens per tile", getattr(processor, "image_seq_len", None), side**2
 
 
 def _akin(processor: Any, own: Any) -> bool:

@@ -6,17 +6,21 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor, nn
 
 from ictlens.core.devices import autocasting
 from ictlens.core.hashing import tensor_hashes
 from ictlens.models import kernels
 from ictlens.models.families import Family
-from ictlens.models.identity import active_adapters, foreign_hooks
+from ictlens.models.identity import active_adapters, patches
 from ictlens.models.parts import Parts
 
-type _Features = list[Tensor]
-"""One image's projected tokens, then what Qwen3-VL adds to them after each of its first layers."""
+type _Features = list[list[Tensor]]
+"""One image's projected tokens, then what Qwen3-VL adds to them after each of its first layers.
+
+Each is a list of the pieces that the tower gave, by which beam search tells the rows of a batch apart.
+"""
 
 _SETTINGS = (bool, int, float, str, dict, list)
 
@@ -42,7 +46,7 @@ class ImageMemo:
     @property
     def nbytes(self) -> int:
         """How much it holds."""
-        return sum(tensor.nbytes for features in self._kept.values() for tensor in features)
+        return sum(map(_nbytes, self._kept.values()))
 
     def clear(self) -> None:
         """Forget every photo."""
@@ -51,11 +55,14 @@ class ImageMemo:
     def encoded(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The model's arguments, with image features in place of the pixels.
 
-        The pixels stay if the tower has to run: for gradients, a torch hook on it, training mode or a video.
-        Features from the fast kernels are kept from ordinary runs, which give the bare model's very bits.
+        The pixels stay if the tower has to run: for gradients, a torch hook on or around it, training mode or a video.
+        Features from the fast kernels never serve ordinary runs. Those of a photo that was first seen in a batch
+        carry that batch's rounding, since torch's last bits can depend on the size of a batch.
         """
-        pixels, modules = inputs.get("pixel_values"), list(self._tower())
-        if pixels is None or not self._serves(inputs, modules):
+        if not self.max_bytes:
+            self.clear()
+            return dict(inputs)
+        if inputs.get("pixel_values") is None or not self._serves(inputs, modules := list(self._tower())):
             return dict(inputs)
         if (state := self._describe(modules)) != self._state:
             self.clear()
@@ -70,8 +77,9 @@ class ImageMemo:
                 found[key] = self._kept[key, rounded] = features
             held = self.nbytes
             while held > self.max_bytes:
-                held -= sum(tensor.nbytes for tensor in self._kept.popitem(last=False)[1])
-        main, *deep = ([tensor.clone() for tensor in level] for level in zip(*map(found.get, keys), strict=True))
+                held -= _nbytes(self._kept.popitem(last=False)[1])
+        levels = zip(*(found[key] for key in keys), strict=True)
+        main, *deep = ([piece.clone() for image in level for piece in image] for level in levels)
         fields = {"pooler_output": torch.cat(main) if self._stacked else main} | (
             {"deepstack_features": deep} if deep else {}
         )
@@ -90,9 +98,11 @@ class ImageMemo:
             output = self._parts.core.get_image_features(**arguments, return_dict=True)
             self._output, self._stacked = type(output), isinstance(output.pooler_output, Tensor)
             levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-            each = [list(level.split(1) if isinstance(level, Tensor) else level) for level in levels]
-            each = [[torch.cat(level)] for level in each] if n_images == 1 else each
-            return [[tensor.clone() for tensor in image] for image in zip(*each, strict=True)]
+            pieces = [
+                [piece.clone() for piece in (level.split(1) if isinstance(level, Tensor) else level)]
+                for level in levels
+            ]
+        return [pieces] if n_images == 1 else [[[piece] for piece in image] for image in zip(*pieces, strict=True)]
 
     def _tower(self) -> Iterator[nn.Module]:
         """Every module between the pixels and the language model."""
@@ -106,17 +116,17 @@ class ImageMemo:
             return False
         if torch.is_grad_enabled() and (self.gradients or inputs["pixel_values"].requires_grad):
             return False
-        watched = any(module.training or next(foreign_hooks(module), None) for module in modules)
+        watched = any(module.training for module in modules) or any(map(patches, (parts.full, parts.core, *modules)))
         return not (watched or inputs["pixel_values"].is_meta or inputs.get("pixel_values_videos") is not None)
 
     def _describe(self, modules: list[nn.Module]) -> object:
         """All that the features depend on, besides the pixels."""
         core = self._parts.core
-        tensors = [
-            tensor
-            for module in (core, *modules)
-            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False))
-        ]
+        tensors = [tensor for module in (core, *modules) for tensor in _own_tensors(module)]
+        hashes = tensor_hashes(tensors, portable=False)
+        for module in filter(has_offloaded_params, modules) if any(each.is_meta for each in tensors) else ():
+            with align_module_device(module, torch.device("cpu")):
+                hashes += tensor_hashes(_own_tensors(module))
         settings = [
             (
                 id(module),
@@ -134,7 +144,15 @@ class ImageMemo:
             ]
         )
         casts = [(kind, torch.get_autocast_dtype(kind)) for kind in autocasting()]
-        return tensor_hashes(tensors, portable=False), [each.device for each in tensors], settings, config, casts
+        return hashes, [each.device for each in tensors], settings, config, casts
+
+
+def _nbytes(features: _Features) -> int:
+    return sum(piece.nbytes for level in features for piece in level)
+
+
+def _own_tensors(module: nn.Module) -> tuple[Tensor, ...]:
+    return *module.parameters(recurse=False), *module.buffers(recurse=False)
 
 
 def _key(image: Mapping[str, Any]) -> Hashable:

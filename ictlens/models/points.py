@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -33,6 +34,7 @@ class LivePoint(HookPoint):
         super().__init__()
         self.run, self.pos_dim, self._tap = run, pos_dim, tap
         self._untap: Callable[[], None] | None = None
+        self._tap_number = 0
 
     @property
     def positions(self) -> Positions:
@@ -95,11 +97,16 @@ class LivePoint(HookPoint):
         """Find this point's module afresh, after the model's modules have changed."""
         if self._untap:
             self._untap()
-            self._untap = self._tap(self._edit)
+            self._untap = self._tapped()
+
+    def _tapped(self) -> Callable[[], None]:
+        """Only the newest tap acts, since an interruption can leave an older one stuck on the model."""
+        self._tap_number += 1
+        return self._tap(partial(self._edit, self._tap_number))
 
     def _attach(self, wanted: bool) -> None:
         if wanted and self._untap is None:
-            self._untap, self.run.points[self] = self._tap(self._edit), None
+            self._untap, self.run.points[self] = self._tapped(), None
         elif not wanted:
             untap, self._untap = self._untap, None
             self.run.points.pop(self, None)
@@ -107,12 +114,12 @@ class LivePoint(HookPoint):
                 untap()
         self.run.update()
 
-    def _edit(self, activation: Tensor) -> Tensor:
+    def _edit(self, tap_number: int, activation: Tensor) -> Tensor:
         forward, backward = self.functions("fwd"), self.functions("bwd") if self.bwd_hooks else []
-        if not (forward or backward) or self.run.quiet:
+        if not (forward or backward) or tap_number != self._tap_number or self.run.quiet:
             return activation
         if now := self.run.current:
-            now.fired.add(self)
+            now.due.discard(self)
         if backward and torch.is_grad_enabled() and not activation.requires_grad:  # frozen weights
             activation = activation.detach().requires_grad_()
         if not activation.requires_grad:

@@ -25,8 +25,11 @@ class ReroutedConfig:
 
 def execution_device(module: nn.Module) -> torch.device | None:
     """Where accelerate moves a module's inputs, if it does."""
-    device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
-    return None if device is None else torch.device(device)
+    hook = getattr(module, "_hf_hook", None)
+    for each in getattr(hook, "hooks", [hook]):  # `cpu_offload` chains two
+        if (device := getattr(each, "execution_device", None)) is not None:
+            return torch.device(device)
+    return None
 
 
 def torch_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
@@ -47,6 +50,11 @@ def torch_hooks(module: nn.Module) -> Iterator[Callable[..., Any]]:
 def in_backward_pass() -> bool:
     """Whether autograd is running, as it is when gradient checkpointing computes a layer again."""
     return torch._C._current_graph_task_id() != -1
+
+
+def uncompiled_module(module: Any) -> Any:
+    """The module that `torch.compile` was given, or this one if it is not such a wrapper."""
+    return getattr(module, "_orig_mod", module)
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

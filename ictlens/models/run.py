@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial, wraps
+from functools import partial, update_wrapper
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -54,7 +54,10 @@ class Pass:
     rows: TokenRows
     """All tokens so far: those in the KV cache, then this pass's own."""
     past: int
-    fired: set[Any] = field(default_factory=set)
+    is_step: bool = False
+    """Whether it feeds one generated token."""
+    due: set[Any] = field(default_factory=set)
+    """The hook points that were in use when it began, and have not fired yet."""
     _positions: dict[tuple[int | None, torch.device], Positions] = field(default_factory=dict)
 
     @property
@@ -68,6 +71,33 @@ class Pass:
         return self._positions[count, device]
 
 
+class _Following:
+    """Stands in for a model's `generate` to note its prompt: without a KV cache, no pass shows where a reply began."""
+
+    def __init__(self, run: Run, model: Any) -> None:
+        update_wrapper(self, model.generate, updated=())
+        self._run, self._model, self._active = run, model, True
+        self._generate, self._replaced = model.generate, vars(model).get("generate")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+        if not self._active or ids is None or _PROMPT.get() is not None:
+            return self._generate(*args, **kwargs)
+        with _PROMPT.set(self._run.rows({"input_ids": ids, "attention_mask": kwargs.get("attention_mask")})):
+            return self._generate(*args, **kwargs)
+
+    def __enter__(self) -> None:
+        self._model.generate = self
+
+    def __exit__(self, *_: Any) -> None:
+        self._active = False
+        # Two wrappers of one model may let go in either order.
+        while isinstance(top := vars(self._model).get("generate"), _Following) and not top._active:
+            del self._model.generate
+            if top._replaced:
+                self._model.generate = top._replaced
+
+
 class Run:
     """One wrapper's watch on the model. It is attached only while one of the wrapper's hook points is in use."""
 
@@ -77,7 +107,7 @@ class Run:
         """Held while a wrapper runs the model or changes its hooks, since transformers keeps state on the model."""
         self.points: dict[Any, None] = {}
         self._attached: ExitStack | None = None
-        self._modules: list[int] = []
+        self._module_ids: list[int] = []
         self._thread = threading.local()
 
     def rows(self, inputs: Mapping[str, Any]) -> TokenRows:
@@ -122,36 +152,11 @@ class Run:
                 stack.enter_context(core.register_forward_pre_hook(self._begin, with_kwargs=True))
                 stack.enter_context(core.register_forward_hook(self._remember))
                 stack.enter_context(full.register_forward_hook(self._end))
-                stack.enter_context(self._following_generate())
-                self._modules, self._attached = list(map(id, full.modules())), stack.pop_all()
+                stack.enter_context(_Following(self, full))
+                self._module_ids, self._attached = list(map(id, full.modules())), stack.pop_all()
         elif not self.points and self._attached is not None:
             attached, self._attached, self._thread.current = self._attached, None, None
             attached.close()
-
-    @contextmanager
-    def _following_generate(self) -> Iterator[None]:
-        """Let `generate` tell us its prompt, since without a KV cache no pass shows where the reply began."""
-        full: Any = self._parts.full
-        active = True
-        generate, own = full.generate, "generate" in vars(full)
-
-        @wraps(generate)
-        def following(*args: Any, **kwargs: Any) -> Any:
-            ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-            if not active or ids is None or _PROMPT.get() is not None:
-                return generate(*args, **kwargs)
-            with _PROMPT.set(self.rows({"input_ids": ids, "attention_mask": kwargs.get("attention_mask")})):
-                return generate(*args, **kwargs)
-
-        full.generate = following
-        try:
-            yield
-        finally:
-            active = False
-            if full.generate is following:
-                full.generate = generate
-            if not own and getattr(vars(full)["generate"], "__self__", None) is full:
-                delattr(full, "generate")
 
     def _begin(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.quiet:
@@ -180,11 +185,12 @@ class Run:
         elif prompt and new < prompt.ids.shape[1] and not torch.equal(ids[0], prompt.ids[0, :new].to(ids.device)):
             prompt = None  # a pass on the side, as for classifier-free guidance
         self._thread.of_prompt = prompt is not None
+        is_step = past > 0 and new == 1 and not (prompt and past < prompt.ids.shape[1])
 
         def spans(rows: TokenRows) -> Int[Tensor, "batch 3"]:
             if prompt:
                 return _stretched(prompt.spans, len(ids)).to(ids.device)
-            if past and new == 1:  # a generated token, whether or not the prompt had a template
+            if is_step:  # part of the reply, whether or not the prompt had a template
                 earlier = history.spans if history else ids.new_tensor([[0, 0, past - 1]])
                 return locate(self._template, rows, otherwise=_stretched(earlier, len(ids)))
             return locate(self._template, rows)
@@ -192,12 +198,12 @@ class Run:
         if not (isinstance(mask, Tensor) and mask.shape == ids.shape):  # a static cache's mask has four axes
             mask = None if prompt is None else _stretched(prompt.real, len(ids))
             mask = None if mask is None else nn.functional.pad(mask, (0, ids.shape[1] - mask.shape[1]), value=True)
-        return Pass(TokenRows(self._parts, ids, mask, spans), past)
+        return Pass(TokenRows(self._parts, ids, mask, spans), past, is_step, set(self.points))
 
     def _follow_changes(self) -> None:
         """Before a prompt: the model may have got an adapter, other weights or checkpointing since it got its hooks."""
-        if (modules := list(map(id, self._parts.full.modules()))) != self._modules:
-            self._modules = modules
+        if (modules := list(map(id, self._parts.full.modules()))) != self._module_ids:
+            self._module_ids = modules
             for point in list(self.points):
                 point.reattach()
         if not ((drive := _DRIVE.get()) and drive.checked):
@@ -216,12 +222,15 @@ class Run:
             setattr(cache, _HISTORY, _History(now.rows.ids, now.rows.spans, self._thread.of_prompt))
 
     def _end(self, *_: Any) -> None:
+        self.finish()
+
+    def finish(self, skipped: Any = None) -> None:
+        """End this thread's pass, and refuse it if a hook did not fire, other than one on the `skipped` point."""
         if self.quiet or (now := self.current) is None:
             return
         self._thread.current = None
-        for point in list(self.points):
-            if point not in now.fired and point.pos_dim is not None and point.functions("fwd"):
-                raise InputError(f"the hook on {point.name} did not fire; has that part of the model been replaced?")
+        if missed := [p.name for p in now.due if p is not skipped and p.pos_dim is not None and p.functions("fwd")]:
+            raise InputError(f"the hook on {min(missed)} did not fire; has that part of the model been replaced?")
 
 
 def _stretched(rows: Tensor, batch: int) -> Tensor:

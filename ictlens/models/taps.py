@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ictlens.models.parts import Parts, gain
 from ictlens.models.points import Edit, Tap
+from ictlens.models.private import in_backward_pass
 from ictlens.models.run import Run
 
 type Find = Callable[[], Any]
@@ -65,7 +66,7 @@ def on_image_tokens(parts: Parts, run: Run) -> Tap:
     def tap(edit: Edit) -> Callable[[], None]:
         def before(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
             now = run.current
-            if now is None or run.quiet or (now.past and now.length - now.past == 1):
+            if now is None or run.quiet or now.is_step:
                 return
             embeds, deep = kwargs["inputs_embeds"], kwargs.get("deepstack_visual_embeds") or []
             if not (is_visual := now.positions(now.length - now.past, embeds.device).image).any():
@@ -82,6 +83,7 @@ def on_image_tokens(parts: Parts, run: Run) -> Tap:
 
 # The model never holds the tensors below. Each is computed on the side, and only the difference that a hook
 # makes to it is added to the module's real output, so reading one leaves the logits exactly as they were.
+# A checkpointed layer that autograd repeats must do just what it did before, so then nothing is computed.
 
 
 def on_head_results(find: Find, weights: Callable[[], Float[Tensor, "head d_head d_model"]]) -> Tap:
@@ -89,10 +91,14 @@ def on_head_results(find: Find, weights: Callable[[], Float[Tensor, "head d_head
 
     def tap(edit: Edit) -> Callable[[], None]:
         def after(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+            if in_backward_pass():
+                return output
             w_o = weights().to(output)
             z = args[0].to(output).unflatten(-1, w_o.shape[:2])
             result = einsum(z, w_o, "batch pos head d_head, head d_head d_model -> batch pos head d_model")
-            return output + (edit(result.clone()) - result).sum(2)
+            edited = edit(result.clone())
+            overflowed = result.isinf() & (edited == result)  # in float16, where the heads' sum may still fit
+            return output + (edited - result).masked_fill(overflowed, 0).sum(2)
 
         return find().register_forward_hook(after).remove
 
@@ -121,6 +127,8 @@ class NormTaps:
             self._handle.remove()
 
     def _after(self, norm: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if in_backward_pass():
+            return output
         x = args[0].to(output.device, torch.promote_types(output.dtype, torch.float32))
         eps = norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
         scale = (x.square().mean(-1, keepdim=True) + eps).sqrt().to(output.dtype)

@@ -13,7 +13,6 @@ from oracle import close, random_shift
 
 from ictlens import HookedLVLM, InputError, mean_shift
 from ictlens.analysis.activations import as_rows
-from ictlens.models import attention
 
 SHORT, LONG = "Is there a cat?", "Is there a dog in the image? Please answer yes or no."
 Z = "blocks.1.attn.hook_z"
@@ -176,15 +175,12 @@ def test_to_and_parameters_reach_the_model(model, photo):
     assert model.cfg.dtype == model(SHORT, image=photo).dtype == torch.float64
 
 
-def test_only_a_layer_whose_pattern_is_edited_leaves_sdpa(model, monkeypatch):
-    calls, fused = [], torch.nn.functional.scaled_dot_product_attention
-    monkeypatch.setattr(
-        attention.torch.nn.functional, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or fused(*a, **k)
-    )
-    model.run_with_cache(SHORT, names_filter=["blocks.1.attn.hook_pattern", "blocks.0.attn.hook_rot_q"])
-    assert len(calls) == 3
-    model.run_with_hooks(SHORT, fwd_hooks=[("blocks.1.attn.hook_pattern", lambda pattern, hook: pattern / 2)])
-    assert len(calls) == 3 + 2
+def test_an_edit_of_one_heads_pattern_leaves_every_bit_of_the_other_heads(model):
+    plain, halved = model.run_with_cache(SHORT)[1][Z], torch.tensor([0.5, 1, 1, 1]).view(4, 1, 1)
+    with model.hooks([("blocks.1.attn.hook_pattern", lambda pattern, hook: pattern * halved)]):
+        edited = model.run_with_cache(SHORT)[1][Z]
+    close(edited[:, :, 0], plain[:, :, 0] / 2)
+    assert torch.equal(edited[:, :, 1:], plain[:, :, 1:])
 
 
 @pytest.mark.parametrize(("stop", "expected"), [(0, ("resid_pre", 0)), (-1, ("resid_pre", 2)), (3, ("resid_post", 2))])
