@@ -53,9 +53,11 @@ def in_effect(arguments: Mapping[str, Any], checkpoint: GenerationConfig) -> dic
 
 
 def require_one_pass_per_token(settings: Mapping[str, Any]) -> None:
-    """Refuse ways of generating whose activations belong to no reply."""
+    """Refuse ways of generating whose activations are not those of the prompt and the reply."""
     if settings["num_beams"] > 1:
         raise InputError("beam search reorders its rows, so their activations cannot be joined; use num_beams=1")
+    if (cache := settings.get("past_key_values")) is not None and cache.get_seq_length():
+        raise InputError("the tokens in past_key_values are not run, so activations cannot be joined; leave it out")
     if extra := [name for name in _EXTRA_PASSES if settings.get(name) not in (None, 0, 1 if "scale" in name else 0)]:
         raise InputError(
             f"{extra[0]} runs tokens that are in no reply, so activations cannot be joined; "

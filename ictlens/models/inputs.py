@@ -208,6 +208,8 @@ class Prompter:
         if len(replies) != len(ids) or not all(isinstance(each, str) for each in replies):
             raise InputError(f"reply= takes one text for all prompts, or a list of {len(ids)} texts")
         tokens = list(map(self.reply_tokens, replies))
+        if any(self.image_token in row for row in tokens):
+            raise InputError(f"a reply cannot hold {self.processor.image_token}, which stands for an image's features")
         width, pad = max(map(len, tokens)), self.tokenizer.pad_token_id or 0
         more = ids.new_tensor([row + [pad] * (width - len(row)) for row in tokens])
         real = ids.new_tensor([[1] * len(row) + [0] * (width - len(row)) for row in tokens])

@@ -12,7 +12,7 @@ from transformer_lens.hook_points import HookPoint, LensHandle
 
 from ictlens.core.errors import InputError
 from ictlens.models.positions import Positions
-from ictlens.models.run import Pass, Run
+from ictlens.models.run import FIRING, Pass, Run
 
 type Edit = Callable[[Tensor], Tensor]
 type Tap = Callable[[Edit], Callable[[], None]]
@@ -24,7 +24,6 @@ class Scope(int):
 
 
 SCOPES: ContextVar[tuple[Scope, ...]] = ContextVar("scopes", default=())
-_FIRING: ContextVar[tuple[Pass | None, torch.Size, torch.device] | None] = ContextVar("firing", default=None)
 
 
 class LivePoint(HookPoint):
@@ -53,7 +52,7 @@ class LivePoint(HookPoint):
         return self.positions.response.to(activation)
 
     def _firing(self) -> tuple[Pass, torch.Size, torch.device]:
-        if (firing := _FIRING.get()) is None:
+        if (firing := FIRING.get()) is None:
             raise InputError("hook.positions belongs to a running hook function; elsewhere use model.positions(x)")
         now, shape, device = firing
         return now or self.run.unseen(shape[0], shape[self.pos_dim or 1], device), shape, device
@@ -131,7 +130,7 @@ class LivePoint(HookPoint):
         return activation.clone()
 
     def _call(self, functions: list[Any], now: Pass | None, activation: Tensor) -> Tensor:
-        with _FIRING.set((now, activation.shape, activation.device)):
+        with FIRING.set((now, activation.shape, activation.device)):
             for function in functions:
                 result = function(activation, hook=self)
                 result = result[0] if isinstance(result, tuple) and len(result) == 1 else result

@@ -35,6 +35,8 @@ class _Drive:
 
 _DRIVE: ContextVar[_Drive | None] = ContextVar("drive", default=None)
 _PROMPT: ContextVar[TokenRows | None] = ContextVar("prompt", default=None)
+FIRING: ContextVar[tuple[Pass | None, torch.Size, torch.device] | None] = ContextVar("firing", default=None)
+"""While a hook function runs: its pass, and its activation's shape and device."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,6 @@ class _History:
     ids: Int[Tensor, "batch pos"]
     spans: Int[Tensor, "batch 3"]
     of_prompt: bool
-    """Whether they continue the prompt that `generate` or the wrapper was given."""
 
 
 @dataclass
@@ -58,6 +59,10 @@ class Pass:
     """Whether it feeds one generated token."""
     due: set[Any] = field(default_factory=set)
     """The hook points that were in use when it began, and have not fired yet."""
+    of_prompt: bool = False
+    """Whether it continues the prompt that `generate` or the wrapper was given."""
+    outer: Pass | None = None
+    """The pass whose hook function started this one."""
     _positions: dict[tuple[int | None, torch.device], Positions] = field(default_factory=dict)
 
     @property
@@ -120,7 +125,7 @@ class Run:
         """Mark the passes inside as this wrapper's, and as those of these inputs and their continuation."""
         outer = _DRIVE.get()
         drive = _Drive(self, checked or bool(outer and outer.run is self and outer.checked))
-        with self.lock, _DRIVE.set(drive), _PROMPT.set(None if inputs is None else self.rows(inputs)):
+        with self.lock, _DRIVE.set(drive), FIRING.set(None), _PROMPT.set(None if inputs is None else self.rows(inputs)):
             before, self._thread.current = self.current, None
             try:
                 yield
@@ -171,7 +176,8 @@ class Run:
             self._follow_changes()
 
     def _pass(self, ids: Int[Tensor, "batch new"], mask: Any, past: int, history: _History | None) -> Pass:
-        prompt, new = _PROMPT.get(), ids.shape[1]
+        outer, prompt = (self.current, None) if FIRING.get() else (None, _PROMPT.get())
+        new = ids.shape[1]
         if history and not (past and history.ids.shape[1] >= past and len(ids) % len(history.ids) == 0):
             history = None
         if prompt and len(ids) % len(prompt.ids):
@@ -184,7 +190,6 @@ class Run:
             prompt = prompt if history is None or history.of_prompt else None
         elif prompt and new < prompt.ids.shape[1] and not torch.equal(ids[0], prompt.ids[0, :new].to(ids.device)):
             prompt = None  # a pass on the side, as for classifier-free guidance
-        self._thread.of_prompt = prompt is not None
         is_step = past > 0 and new == 1 and not (prompt and past < prompt.ids.shape[1])
 
         def spans(rows: TokenRows) -> Int[Tensor, "batch 3"]:
@@ -198,7 +203,9 @@ class Run:
         if not (isinstance(mask, Tensor) and mask.shape == ids.shape):  # a static cache's mask has four axes
             mask = None if prompt is None else _stretched(prompt.real, len(ids))
             mask = None if mask is None else nn.functional.pad(mask, (0, ids.shape[1] - mask.shape[1]), value=True)
-        return Pass(TokenRows(self._parts, ids, mask, spans), past, is_step, set(self.points))
+        return Pass(
+            TokenRows(self._parts, ids, mask, spans), past, is_step, set(self.points), prompt is not None, outer
+        )
 
     def _follow_changes(self) -> None:
         """Before a prompt: the model may have got an adapter, other weights or checkpointing since it got its hooks."""
@@ -219,7 +226,7 @@ class Run:
     def _remember(self, _: nn.Module, args: Any, output: Any) -> None:
         cache, now = getattr(output, "past_key_values", None), self.current
         if cache is not None and now and not self.quiet:
-            setattr(cache, _HISTORY, _History(now.rows.ids, now.rows.spans, self._thread.of_prompt))
+            setattr(cache, _HISTORY, _History(now.rows.ids, now.rows.spans, now.of_prompt))
 
     def _end(self, *_: Any) -> None:
         self.finish()
@@ -228,7 +235,7 @@ class Run:
         """End this thread's pass, and refuse it if a hook did not fire, other than one on the `skipped` point."""
         if self.quiet or (now := self.current) is None:
             return
-        self._thread.current = None
+        self._thread.current = now.outer
         if missed := [p.name for p in now.due if p is not skipped and p.pos_dim is not None and p.functions("fwd")]:
             raise InputError(f"the hook on {min(missed)} did not fire; has that part of the model been replaced?")
 

@@ -62,6 +62,12 @@ def test_a_cache_of_passes_that_belong_to_no_reply_is_refused(model, settings):
             model.generate_with_cache(PROMPT, **options)
 
 
+def test_so_is_one_whose_first_tokens_are_not_run(model):
+    earlier = model.generate(PROMPT, max_new_tokens=2, return_dict_in_generate=True)
+    with pytest.raises(InputError, match="past_key_values"):
+        model.generate_with_cache(earlier.sequences, past_key_values=earlier.past_key_values)
+
+
 def test_so_is_one_that_the_checkpoints_config_asks_for(model):
     model.hf_model.generation_config.guidance_scale = 3
     with pytest.raises(InputError, match=r"guidance_scale.*generation_config"):

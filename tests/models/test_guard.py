@@ -17,10 +17,8 @@ from ictlens.core.model_id import ModelId
 
 PROMPT = "Is there a cat?"
 
-pytestmark = pytest.mark.usefixtures("_no_grad")
 
-
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def _no_grad():
     with torch.no_grad():
         yield

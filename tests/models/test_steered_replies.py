@@ -6,6 +6,8 @@ import tiny
 import torch
 from oracle import close, random_shift
 
+from ictlens import InputError
+
 PROMPT, LONGER = "Is there a cat?", "Is there a dog in the image? Please answer yes or no."
 FOUR = {"max_new_tokens": 4, "suppress_tokens": [2], "output_logits": True, "return_dict_in_generate": True}
 
@@ -109,6 +111,25 @@ def test_other_ways_to_decode_are_steered_alike(model, photo, options):
     with model.hooks(shift.hooks()):
         run = model.generate(LONGER, image=photo, **FOUR, **options)
     close(torch.cat(run.logits), stepwise(model, inputs, run.sequences[0, -4:].tolist(), shift))
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_a_pass_that_a_hook_starts_has_its_own_positions_and_leaves_the_outer_ones(model, bare):
+    shift, given, side = random_shift(model, 0), model.prepare(PROMPT, reply="Yes a cat"), model.prepare(LONGER)
+    expected, inner = [model.run_with_hooks(each, fwd_hooks=shift.hooks()) for each in (given, side)], []
+
+    def run_aside(x, hook):
+        with model.unscoped(), model.hooks(shift.hooks()):
+            inner.append(model.hf_model(**side).logits if bare else model(side))
+
+    outer = model.run_with_hooks(given, fwd_hooks=[("hook_embed", run_aside), *shift.hooks()])
+    close([outer, *inner], expected)
+
+
+@pytest.mark.parametrize(("reply", "cause"), [("a <image>", "cannot hold <image>"), (["Yes", "No"], "list of 1")])
+def test_a_reply_that_does_not_fit_is_refused(model, photo, reply, cause):
+    with pytest.raises(InputError, match=cause):
+        model.prepare(PROMPT, image=photo, reply=reply)
 
 
 def test_a_beams_score_is_that_of_its_steered_tokens(model, photo):
