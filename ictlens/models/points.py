@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -11,7 +12,7 @@ from transformer_lens.hook_points import HookPoint, LensHandle
 
 from ictlens.core.errors import InputError
 from ictlens.models.positions import Positions
-from ictlens.models.run import Pass, Run
+from ictlens.models.run import FIRING, Pass, Run
 
 type Edit = Callable[[Tensor], Tensor]
 type Tap = Callable[[Edit], Callable[[], None]]
@@ -23,7 +24,6 @@ class Scope(int):
 
 
 SCOPES: ContextVar[tuple[Scope, ...]] = ContextVar("scopes", default=())
-_FIRING: ContextVar[tuple[Pass | None, torch.Size, torch.device] | None] = ContextVar("firing", default=None)
 
 
 class LivePoint(HookPoint):
@@ -33,6 +33,7 @@ class LivePoint(HookPoint):
         super().__init__()
         self.run, self.pos_dim, self._tap = run, pos_dim, tap
         self._untap: Callable[[], None] | None = None
+        self._tap_number = 0
 
     @property
     def positions(self) -> Positions:
@@ -51,7 +52,7 @@ class LivePoint(HookPoint):
         return self.positions.response.to(activation)
 
     def _firing(self) -> tuple[Pass, torch.Size, torch.device]:
-        if (firing := _FIRING.get()) is None:
+        if (firing := FIRING.get()) is None:
             raise InputError("hook.positions belongs to a running hook function; elsewhere use model.positions(x)")
         now, shape, device = firing
         return now or self.run.unseen(shape[0], shape[self.pos_dim or 1], device), shape, device
@@ -95,11 +96,16 @@ class LivePoint(HookPoint):
         """Find this point's module afresh, after the model's modules have changed."""
         if self._untap:
             self._untap()
-            self._untap = self._tap(self._edit)
+            self._untap = self._tapped()
+
+    def _tapped(self) -> Callable[[], None]:
+        """Only the newest tap acts, since an interruption can leave an older one stuck on the model."""
+        self._tap_number += 1
+        return self._tap(partial(self._edit, self._tap_number))
 
     def _attach(self, wanted: bool) -> None:
         if wanted and self._untap is None:
-            self._untap, self.run.points[self] = self._tap(self._edit), None
+            self._untap, self.run.points[self] = self._tapped(), None
         elif not wanted:
             untap, self._untap = self._untap, None
             self.run.points.pop(self, None)
@@ -107,12 +113,12 @@ class LivePoint(HookPoint):
                 untap()
         self.run.update()
 
-    def _edit(self, activation: Tensor) -> Tensor:
+    def _edit(self, tap_number: int, activation: Tensor) -> Tensor:
         forward, backward = self.functions("fwd"), self.functions("bwd") if self.bwd_hooks else []
-        if not (forward or backward) or self.run.quiet:
+        if not (forward or backward) or tap_number != self._tap_number or self.run.quiet:
             return activation
         if now := self.run.current:
-            now.fired.add(self)
+            now.due.discard(self)
         if backward and torch.is_grad_enabled() and not activation.requires_grad:  # frozen weights
             activation = activation.detach().requires_grad_()
         if not activation.requires_grad:
@@ -124,7 +130,7 @@ class LivePoint(HookPoint):
         return activation.clone()
 
     def _call(self, functions: list[Any], now: Pass | None, activation: Tensor) -> Tensor:
-        with _FIRING.set((now, activation.shape, activation.device)):
+        with FIRING.set((now, activation.shape, activation.device)):
             for function in functions:
                 result = function(activation, hook=self)
                 result = result[0] if isinstance(result, tuple) and len(result) == 1 else result
