@@ -64,6 +64,12 @@ def write_coco(folder, count, seed=0, name="photo{}.png"):
     return load_coco(folder / "instances.json", folder / "images")
 
 
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
 def write_lines(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -5,7 +5,17 @@ import pytest
 import torch
 from oracle import close
 
-from ictlens import ICT, HookedLVLM, ask, build_questions, causal_effects, evaluate, load_detector, sample_photos
+from ictlens import (
+    ICT,
+    HookedLVLM,
+    InputError,
+    ask,
+    build_questions,
+    causal_effects,
+    evaluate,
+    load_detector,
+    sample_photos,
+)
 from ictlens.data.samples import demo_photos
 from ictlens.engine.scene import Scene
 from ictlens.engine.stepwise import Stepwise
@@ -86,3 +96,13 @@ def test_attribution_patching_follows_true_patching(model):
         for exact in (False, True)
     )
     assert torch.corrcoef(torch.stack([estimate.flatten(), exact.flatten()]))[0, 1] > 0.9
+
+
+def test_the_shipped_fit_takes_its_checkpoint_in_half_precision_but_not_tiled(model):
+    hooks, name = ICT.load("smolvlm-256m").hooks(), model.cfg.model_name
+    half = HookedLVLM.from_pretrained(name, device="cpu", dtype="bfloat16", tiling=False)
+    with torch.no_grad(), half.hooks(hooks):
+        logits, _ = half.run_with_cache("Is it a cat?", image=CAT, names_filter=lambda name: "pattern" in name)
+        assert torch.equal(logits, half("Is it a cat?", image=CAT))
+    with pytest.raises(InputError, match="tiling=False"):
+        HookedLVLM(model.hf_model, model.processor).run_with_hooks("Is it a cat?", image=CAT, fwd_hooks=hooks)

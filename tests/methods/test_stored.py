@@ -7,7 +7,7 @@ import pytest
 from scoring import contents, run
 from stored_model import stored_model
 
-from ictlens import ICT, Results, Shift, load_pope, score_files, write_report
+from ictlens import ICT, InputError, Results, Shift, load_pope, score_files, write_report
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
 FORMAT_2 = FORMAT_1.with_name("format-2")
@@ -67,3 +67,13 @@ def test_a_shipped_fit_and_its_results_open_by_name(name, shape):
     ict, row = ICT.load(name), Results.load(name).row("ict", "balanced")
     assert ict.plus.shift.vectors.shape == shape and name.lower() in ict.model.name.lower()
     assert (row["alpha"], row["top_k"]) == (ict.setting.alpha, ict.setting.top_k)
+
+
+def test_the_shipped_fits_have_full_provenance_and_refuse_each_others_results(tmp_path):
+    for name, other in (("smolvlm-256m", "smolvlm-500m"), ("smolvlm-500m", "smolvlm-256m")):
+        made = ICT.load(name).provenance
+        assert len(made.model.weights) > 400 and made.preprocessing.keys() >= {"tiling", "size"}
+        assert all(photo.picture for photo in made.photos)
+        write_report(tmp_path / "report.html", name, name)
+        with pytest.raises(InputError, match="another fit"):
+            write_report(tmp_path / "report.html", name, other)

@@ -21,10 +21,7 @@ PROMPT = "Is there a cat in the image?"
 PROMPTS = [PROMPT, "Is there a dog in the image? Please answer yes or no.", "Describe it.", PROMPT]
 
 
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def everything(name):

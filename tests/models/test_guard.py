@@ -18,10 +18,7 @@ from ictlens.core.model_id import ModelId
 PROMPT = "Is there a cat?"
 
 
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @pytest.fixture

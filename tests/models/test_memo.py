@@ -18,10 +18,7 @@ PROMPT, LONGER = "Is there a cat?", "Is there a dog in the image? Please answer 
 A, B, TALL = picture(0), picture(1), picture(2, (40, 90))
 
 
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @pytest.fixture

@@ -12,10 +12,7 @@ PROMPT, LONGER = "Is there a cat?", "Is there a dog in the image? Please answer 
 FOUR = {"max_new_tokens": 4, "suppress_tokens": [2], "output_logits": True, "return_dict_in_generate": True}
 
 
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 @pytest.fixture
