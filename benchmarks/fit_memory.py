@@ -5,6 +5,7 @@ PYTHONPATH=tests python benchmarks/fit_memory.py [PHOTOS]
 The model has random weights and LLaVA-7B's heads on a narrow residual stream, so it is quick and stores as much.
 """
 
+import inspect
 import resource
 import sys
 import tempfile
@@ -16,10 +17,12 @@ from common import clock
 from conftest import picture
 
 from ictlens import ICT, HookedLVLM, Photo
+from ictlens.methods.plus import prompts
 
 CLASSES = ("cat", "dog", "cup", "kite", "boat", "bird")
 count = int(sys.argv[1]) if sys.argv[1:] else 500
 heads = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 1, "head_dim": 128}
+tiny.WORDS += inspect.getsource(prompts) + " ".join(CLASSES)  # or the fit's prompts would take a token per letter
 model = HookedLVLM(*tiny.randomise(*tiny.llava(**heads)))
 with tempfile.TemporaryDirectory() as folder:
     photos = []
