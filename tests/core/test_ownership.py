@@ -35,8 +35,9 @@ def test_each_stored_file_is_of_its_own_kind_and_no_other():
     files = [file for file in (Path(__file__).parents[1] / "stored").rglob("*") if file.is_file()]
     assert files
     for file in files:
-        expected = file.name if file.name in KINDS else "plain.jsonl"
-        assert [name for name, kind in KINDS.items() if kind.owns(file)] == [expected], file
+        alike = "plain.jsonl" if file.parents[1].name == "answers" else "random.csv" if file.suffix == ".csv" else None
+        kind = file.name if file.name in KINDS else alike  # none for a user's photos and questions, or a shift
+        assert [name for name, each in KINDS.items() if each.owns(file)] == ([kind] if kind else []), file
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
