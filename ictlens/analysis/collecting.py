@@ -22,7 +22,7 @@ from ictlens.core.photo_ids import ImageId
 from ictlens.core.processes import from_main, is_main
 from ictlens.core.provenance import Provenance
 from ictlens.core.row_store import RowStore
-from ictlens.core.runner import run
+from ictlens.core.runner import RESUME_REMEDY, run
 from ictlens.data.photos import Photo, identify
 from ictlens.engine.prefix import PrefixPath
 from ictlens.engine.scene import Scene
@@ -35,7 +35,6 @@ from ictlens.tasks.yesno import check_prompt
 type At = Literal["last", "image", "question", "reply"]
 
 _ROWS_PER_UNIT, _ROWS_PER_BATCH = 64, 8
-_REMEDY = "write to another folder, or delete this one"
 
 
 class _Row(NamedTuple):
@@ -139,9 +138,9 @@ def _check(model: HookedLVLM, rows: list[_Row], names: list[str], at: At) -> Non
 def _require_same(store: RowStore, folder: Path, now: Provenance, asked: str) -> None:
     if store.about:
         before = Provenance.from_json(store.about["provenance"])
-        before.require(now, f"{folder}: an earlier run", exact=True, remedy=_REMEDY)
+        before.require(now, f"{folder}: an earlier run", exact=True, remedy=RESUME_REMEDY)
         if store.about["asked"] != asked:
-            raise InputError(f"{folder}: an earlier run collected other rows, names or tokens; {_REMEDY}")
+            raise InputError(f"{folder}: an earlier run collected other rows, names or tokens; {RESUME_REMEDY}")
 
 
 def _require_unchanged(store: RowStore, folder: Path, first: Mapping[str, Tensor]) -> None:
@@ -149,7 +148,9 @@ def _require_unchanged(store: RowStore, folder: Path, first: Mapping[str, Tensor
     for name, rows in first.items():
         tolerance = max(1e-3, 8 * torch.finfo(rows.dtype).eps) if rows.is_floating_point() else 0
         if (store.mapped(name)[: len(rows)] - rows).float().norm() > tolerance * rows.float().norm():
-            raise InputError(f"{folder}: an earlier run got another {name}, so a torch hook has changed; {_REMEDY}")
+            raise InputError(
+                f"{folder}: an earlier run got another {name}, so a torch hook has changed; {RESUME_REMEDY}"
+            )
 
 
 def _read(path: PrefixPath, unit: tuple[_Row, ...], names: list[str], at: At) -> dict[str, Tensor]:

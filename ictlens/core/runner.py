@@ -8,6 +8,9 @@ from typing import Any, Protocol
 from ictlens.core.files import is_remembered, remember
 from ictlens.core.processes import from_main, is_main, shared_out
 
+RESUME_REMEDY = "write to another folder, or delete this one"
+"""What to do when a folder holds a run that this one cannot continue."""
+
 
 class Store[R](Protocol):
     """Where the results of numbered units of work are kept."""

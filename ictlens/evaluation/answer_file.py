@@ -11,11 +11,11 @@ from ictlens.core.errors import InputError
 from ictlens.core.files import json_lines
 from ictlens.core.ownership import Inputs
 from ictlens.core.records import Record
+from ictlens.core.runner import RESUME_REMEDY
 from ictlens.core.writing import writing
 from ictlens.evaluation.folder_files import ANSWERS
 from ictlens.tasks.replies import to_answer
 
-REMEDY = "write to another folder, or delete this one"
 NO_DIGEST = "hooks"
 """Stands in a file's settings for steering that is arbitrary code."""
 
@@ -88,4 +88,4 @@ def require_same(path: Path, earlier: Mapping[str, Any], now: Mapping[str, Any])
     """Refuse to go on from an earlier run that had another value for one of the settings that both have."""
     for key, value in json.loads(json.dumps(now)).items():
         if earlier.get(key, value) != value:
-            raise InputError(f"{path}: an earlier run had {key} {earlier[key]!r}, not {value!r}; {REMEDY}")
+            raise InputError(f"{path}: an earlier run had {key} {earlier[key]!r}, not {value!r}; {RESUME_REMEDY}")

@@ -13,13 +13,13 @@ from ictlens.core.answers import Answer, Task
 from ictlens.core.errors import InputError
 from ictlens.core.photo_ids import ImageId
 from ictlens.core.processes import from_main
-from ictlens.core.runner import run
+from ictlens.core.runner import RESUME_REMEDY, run
 from ictlens.data.photos import located
 from ictlens.engine.decoder import Decoder, Request, decode
 from ictlens.engine.prefix import PrefixPath
 from ictlens.engine.rules import LogitRule
 from ictlens.engine.scene import Scene
-from ictlens.evaluation.answer_file import REMEDY, AnswerFile
+from ictlens.evaluation.answer_file import AnswerFile
 from ictlens.methods.method import Method
 from ictlens.tasks.base import Item
 
@@ -100,7 +100,7 @@ class Answering:
                         raise InputError(
                             f"{file.path}: an earlier run gave question {key!r} {_shown(file.answers[key])}, but it "
                             f"now gets {_shown(answer)}, so the method or the model has changed; rename the method, "
-                            f"or {REMEDY}"
+                            f"or {RESUME_REMEDY}"
                         )
         return bool(asked)
 

@@ -24,8 +24,9 @@ from ictlens.core.ownership import Kind, first_row
 from ictlens.core.processes import is_main
 from ictlens.core.provenance import Provenance
 from ictlens.core.records import read_json
+from ictlens.core.runner import RESUME_REMEDY
 from ictlens.engine.prefix import PrefixPath
-from ictlens.evaluation.answer_file import REMEDY, AnswerFile, require_same
+from ictlens.evaluation.answer_file import AnswerFile, require_same
 from ictlens.evaluation.folder_files import (
     ANSWERS,
     MARK,
@@ -92,7 +93,7 @@ class Folder:
                 raise InputError(f"{self.path}: was written by a newer ictlens; upgrade it")
             if "provenance" in earlier:
                 before = Provenance.from_json(earlier["provenance"])
-                before.require(now, f"{self.path}: an earlier run", exact=True, remedy=REMEDY)
+                before.require(now, f"{self.path}: an earlier run", exact=True, remedy=RESUME_REMEDY)
             elif earlier:
                 require_same(file, earlier, _format_1_signature(path))
                 self.vouched = _is_ordinary(now)
@@ -109,7 +110,9 @@ class Folder:
         if file := self._under(benchmark, QUESTIONS_NAME):
             self._unwritten[file] = QUESTIONS, (data := json_lines(rows))
             if file.exists() and file.read_bytes() != data:
-                raise InputError(f"{file}: an earlier run asked other questions, or about other photos; {REMEDY}")
+                raise InputError(
+                    f"{file}: an earlier run asked other questions, or about other photos; {RESUME_REMEDY}"
+                )
 
     def answer_file(self, benchmark: str, name: str, settings: Mapping[str, Any]) -> AnswerFile:
         """The answers that method `name` has given so far. They must come from the same `settings`.
@@ -143,7 +146,7 @@ class Folder:
         if not self.vouched:
             raise InputError(
                 f"{self.path}: an earlier run, by ictlens 0.2 or before, recorded too little to tell whether it had "
-                f"this quantised, adapted or hooked model; ask one of its benchmarks again, or {REMEDY}"
+                f"this quantised, adapted or hooked model; ask one of its benchmarks again, or {RESUME_REMEDY}"
             )
         for file, (kind, data) in self._unwritten.items():
             kind.write(file, data)

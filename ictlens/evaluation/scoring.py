@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from ictlens.core.answers import Answer
 from ictlens.core.errors import InputError
-from ictlens.evaluation.answer_file import REMEDY
+from ictlens.core.runner import RESUME_REMEDY
 from ictlens.evaluation.controls import cross_fitted
 from ictlens.evaluation.folder import Folder
 from ictlens.evaluation.intervals import score
@@ -40,7 +40,7 @@ def earlier_entrants(folder: Folder, items: Sequence[Item], running: Sequence[st
         elif not scored_by(items).items() <= row.items():
             raise InputError(
                 f"{folder.path}: an earlier run scored {row['method']!r} on {benchmark} by another truth or scorer, "
-                f"and its answers are gone; run that method too, or {REMEDY}"
+                f"and its answers are gone; run that method too, or {RESUME_REMEDY}"
             )
     return entrants
 
