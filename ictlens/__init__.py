@@ -43,6 +43,7 @@ lazy from ictlens.methods.registry import register
 lazy from ictlens.methods.vcd import VCD
 lazy from ictlens.methods.vista import vista
 lazy from ictlens.models.hooked import HookedLVLM
+lazy from ictlens.models.names import anywhere
 lazy from ictlens.models.points import LivePoint
 lazy from ictlens.models.positions import Positions
 lazy from ictlens.tasks.answer_files import score_files
@@ -95,6 +96,7 @@ __all__ = [
     "Stepwise",
     "Task",
     "__version__",
+    "anywhere",
     "ask",
     "build_questions",
     "causal_effects",

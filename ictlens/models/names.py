@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 
 from ictlens.core.errors import InputError
 
@@ -23,11 +24,34 @@ _ALIASES = {
     "hook_unembed": "unembed.hook_out",
 }
 _FAMILIAR = {alias: name for name, alias in _ALIASES.items()}
+_BY_NAME = re.compile(r"^vision\.|\.hook_[qkv]_input$")
 _CACHED_BY_DEFAULT = re.compile(r"hook_(z|resid_\w+|attn_out|mlp_out|embed|image_embed|scale|in)$")
 
 
+@dataclass(frozen=True)
+class _Anywhere:
+    accepts: Callable[[str], bool]
+
+    def __call__(self, name: str) -> bool:
+        return self.accepts(name)
+
+
+def anywhere(predicate: Callable[[str], bool]) -> Callable[[str], bool]:
+    """The same predicate, offered every hook point.
+
+    A bare predicate is not offered the points under `vision.`, nor `hook_q_input`, `hook_k_input` and `hook_v_input`.
+
+    >>> names = ["blocks.0.attn.hook_z", "vision.blocks.0.attn.hook_z"]
+    >>> select(lambda name: name.endswith("hook_z"), names)
+    ['blocks.0.attn.hook_z']
+    >>> select(anywhere(lambda name: name.endswith("hook_z")), names)
+    ['blocks.0.attn.hook_z', 'vision.blocks.0.attn.hook_z']
+    """
+    return _Anywhere(predicate)
+
+
 def _renamed(name: str, table: dict[str, str]) -> str:
-    block = re.match(r"blocks\.\d+\.", name)
+    block = re.match(r"(vision\.)?blocks\.\d+\.", name)
     split = block.end() if block else 0
     return name[:split] + table.get(name[split:], name[split:])
 
@@ -49,8 +73,11 @@ def cached_by_default(name: str) -> bool:
 def select(wanted: NamesFilter, names: Collection[str]) -> list[str]:
     """The `names` that a name, a list of names or a predicate stands for: at least one."""
     if callable(wanted):
-        chosen = [name for name in names if wanted(name)]
-        chosen = chosen or [name for name in names if wanted(_renamed(name, _ALIASES))]
+        offered = [name for name in names if isinstance(wanted, _Anywhere) or not _BY_NAME.search(name)]
+        chosen = [name for name in offered if wanted(name)]
+        chosen = chosen or [name for name in offered if wanted(_renamed(name, _ALIASES))]
+        if not chosen and (missed := next(filter(wanted, names), None)):
+            raise InputError(f"a bare predicate does not reach {missed}; name it, or pass ictlens.anywhere(predicate)")
     else:
         chosen = list(dict.fromkeys(map(familiar, [wanted] if isinstance(wanted, str) else wanted)))
     for name in chosen:
