@@ -11,12 +11,12 @@ from typing import Any, Literal
 from ictlens.core.errors import InputError
 from ictlens.core.photo_ids import ImageId, PhotoSet
 from ictlens.core.processes import from_main
+from ictlens.core.resampling import FEWEST_IMAGES
 from ictlens.data.photos import located
 from ictlens.evaluation.answer_file import NO_DIGEST
 from ictlens.evaluation.answering import Answering, Job
 from ictlens.evaluation.controls import is_cross_fitted, with_controls, with_plain_to_fit_on
 from ictlens.evaluation.folder import Folder
-from ictlens.evaluation.intervals import FEWEST_IMAGES
 from ictlens.evaluation.preparing import provenances, steered_path
 from ictlens.evaluation.results import Results
 from ictlens.evaluation.rows import Row

@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 
 from ictlens.core.answers import Answer
+from ictlens.core.resampling import FEWEST_IMAGES
 from ictlens.evaluation.rows import BASELINES, declaration
 from ictlens.tasks.base import Item, scored_by
-
-FEWEST_IMAGES = 8
-"""Fewer photos than this often resample to one value, which would pass for certainty."""
 
 
 def score(

@@ -94,3 +94,20 @@ def _edges(ramp: Float[Tensor, "h w"], inside: Bool[Tensor, "h w"], cells: int, 
     means = (ramp * inside).sum(0)[columns] / inside.sum(0)[columns]
     slope, offset = np.polyfit(columns.numpy() + 0.5, means.numpy(), 1).tolist()
     return torch.arange(cells + 1, device="cpu") * step * slope + offset
+
+
+def covered(tokens: Float[Tensor, "token 4"], boxes: Iterable[Box]) -> Float[Tensor, "token"]:
+    """The share of each token's rectangle that lies in any of the boxes; 0 for a token that shows no pixels.
+
+    >>> covered(torch.tensor([[0.0, 0, 4, 4], [4, 0, 8, 4]]), [Box(0, 0, 2, 4), Box(1, 0, 5, 2)])
+    tensor([0.7500, 0.1250])
+    """
+    # The boxes' edges cut the plane into cells, each wholly inside a box or outside all.
+    corners, inside, overlaps = tokens.new_tensor(list(boxes)).view(-1, 4), [], []
+    for axis in (0, 1):
+        edges = corners[:, axis::2].flatten().sort().values
+        starts, ends = edges[:-1], edges[1:]
+        inside.append(((corners[:, axis, None] <= starts) & (ends <= corners[:, axis + 2, None])).float())
+        start, end = tokens[:, axis, None], tokens[:, axis + 2, None]
+        overlaps.append((ends.minimum(end) - starts.maximum(start)).clamp_min(0) / (end - start))
+    return ((overlaps[0] @ (inside[0].T @ inside[1]).clamp_max(1)) * overlaps[1]).sum(1).nan_to_num()

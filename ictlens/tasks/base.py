@@ -12,10 +12,8 @@ from jaxtyping import Float
 from ictlens.core.answers import Answer, Task, after_thinking
 from ictlens.core.errors import InputError
 from ictlens.core.files import digest
+from ictlens.core.resampling import resamples
 from ictlens.tasks.metric import Metric
-
-_RESAMPLES = 2000
-_RESAMPLES_AT_ONCE = 100
 
 type Weights = Float[np.ndarray, "draw item"]
 type Metrics = dict[str, Float[np.ndarray, "draw"]]
@@ -63,12 +61,7 @@ class Scorer:
 
     def bootstrap(self, images: Sequence[Hashable], *, seed: int = 0) -> Metrics:
         """The metrics on resamples of whole images. The same images and seed give paired draws."""
-        index = np.unique([str(image) for image in images], return_inverse=True)[1]
-        count, rng = index.max() + 1, np.random.default_rng(seed)
-        parts = [
-            self.weighted(rng.multinomial(count, [1 / count] * count, _RESAMPLES_AT_ONCE).astype(float)[:, index])
-            for _ in range(_RESAMPLES // _RESAMPLES_AT_ONCE)
-        ]
+        parts = list(map(self.weighted, resamples(images, seed)))
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
