@@ -32,6 +32,17 @@ class ProbeScores:
     """How many standard deviations the two sides' held-out scores lie apart (d')."""
     floor: float | None = field(default=None, kw_only=True)
     """The best head's accuracy with the labels shuffled, if that was measured: what luck alone reaches."""
+    chance: float = field(default=0.5, kw_only=True)
+    """The accuracy of guessing: one over the number of classes."""
+    site: str = field(default="z", kw_only=True)
+    """Where the activations were read. A site without heads has one column."""
+    layers: tuple[int, ...] = field(default=(), kw_only=True)
+    """The layer of each row. Unless it is given, it is 0, 1, 2, ..."""
+    classes: tuple[Hashable, ...] = field(default=("untrusted", "trusted"), kw_only=True)
+    """The labels that the probes tell apart."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", tuple(self.layers or range(len(self.accuracy))))
 
     def __repr__(self) -> str:
         best = self.top_heads(1)[0]
