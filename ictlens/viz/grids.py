@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ictlens.analysis.effects import HeadEffects
+from ictlens.analysis.pointing import Pointing
 from ictlens.analysis.probes import ProbeScores
+from ictlens.analysis.results import Effects
 from ictlens.core.errors import InputError
 from ictlens.methods.ict.fit import ICT
-from ictlens.viz.look import BLUES, DIVERGING
+from ictlens.viz.look import BLUES, DIVERGING, Stops, centred, spread
 
 SHOWN = ("accuracy", "shift", "agreement")
-
-type Stops = list[tuple[float, str]]
+PATCHING_ALL = "patching everything"
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,19 +35,60 @@ class Grid:
     notes: list[str] = field(default_factory=list)
 
 
-def _spread(colours: Sequence[str]) -> Stops:
-    return [(index / (len(colours) - 1), colour) for index, colour in enumerate(colours)]
-
-
 def accuracy_grid(scores: dict[str, ProbeScores]) -> Grid:
     """White from chance up to the shuffled-label floor, and as far below chance."""
-    floors = [each.floor for each in scores.values() if each.floor is not None]
-    floor = min(0.99, max([0.5, *floors]))
+    first, floors = next(iter(scores.values())), [each.floor for each in scores.values() if each.floor is not None]
+    floor = min(0.99, max([first.chance, *floors]))
     above = [floor + (1 - floor) * share for share in (0, 0.35, 0.65, 0.9)]  # many heads crowd near the top
-    colours = [(0.0, DIVERGING[0]), (1 - floor, BLUES[0]), *zip([*above, 1.0], BLUES, strict=True)]
-    notes = [f"white: within luck (shuffled labels reach {max(floors):.0%})"] if floors else []
+    colours = [(0.0, DIVERGING[0]), (max(0.0, 2 * first.chance - floor), BLUES[0])]
+    colours += zip([*above, 1.0], BLUES, strict=True)
+    notes = [f"read at {first.site}"] * (first.site != "z") + [f"chance: {first.chance:.0%}"] * (first.chance != 0.5)
+    notes += [f"white: within luck (shuffled labels reach {max(floors):.0%})"] if floors else []
     panels = {name: each.accuracy for name, each in scores.items()}
-    return Grid("Heads that tell the two sides apart", "probe accuracy", ".1%", panels, 0, 1, colours, notes)
+    apart = "the two sides" if len(first.classes) == 2 else f"{len(first.classes)} classes"
+    return Grid(f"Heads that tell {apart} apart", "probe accuracy", ".1%", panels, 0, 1, colours, notes)
+
+
+def pointing_grid(pointing: Pointing) -> Grid:
+    """White at the boxes' share of the area, which a head reaches without pointing."""
+    high = max(float(pointing.share.max()), min(1.0, 2 * pointing.area))
+    even = pointing.area / high
+    return Grid(
+        "Heads that point at the named object",
+        "image attention in the object's box",
+        ".1%",
+        {"": pointing.share},
+        0,
+        high,
+        # The scale is as steep below the middle as above, so that a head just under it stays pale.
+        spread(DIVERGING[max(0, 2 - int(3 * even / (1.001 - even))) : 4], 0, even) + spread(BLUES, even, 1),
+        [pointing.about, f"white: the boxes' share of the area, {pointing.area:.1%}"],
+    )
+
+
+def patching_all(effects: Effects) -> float | None:
+    """The change in the metric that patching everything would give, if the effects are of patching."""
+    return None if effects.clean is None else float((effects.clean - effects.baseline).mean())
+
+
+def change_grid(effects: Effects) -> Grid:
+    """White within the noise floor. A third axis gives a panel for each of its labels."""
+    values, floor, whole = effects.values, effects.noise_floor, patching_all(effects)
+    reach = max(float(values.nan_to_num(0, 0, 0).abs().max()), floor) or 1.0
+    groups = [map(str, labels) for labels in effects.axes.values()][2:]
+    panels = dict(zip(groups[0], values.unbind(2), strict=True)) if groups else {"": values}
+    notes = [effects.about, *(f"{each} (±{floor:.2g}), and have no colour" for each in effects.caveats)]
+    notes += [] if whole is None else [f"{PATCHING_ALL} gives {whole:+.3g}"]
+    colours = centred(DIVERGING, floor / reach)
+    return Grid(effects.title, f"change in {effects.metric}", "+.3~g", panels, -reach, reach, colours, notes)
+
+
+def interval_texts(interval: Sequence[Tensor] | None, shape: Sequence[int], format: str = "+.3g") -> np.ndarray:
+    """What follows each value on hover: its interval, or nothing if there are none."""
+    if interval is None:
+        return np.full(shape, "", object)
+    ends = zip(*(each.flatten().tolist() for each in interval), strict=True)
+    return np.array([f" [{low:{format}}, {high:{format}}]" for low, high in ends], object).reshape(shape)
 
 
 def effect_grid(effects: HeadEffects) -> Grid:
@@ -58,7 +101,7 @@ def effect_grid(effects: HeadEffects) -> Grid:
         {"": effects.beyond_rounding},
         -reach,
         reach,
-        _spread(DIVERGING),
+        spread(DIVERGING),
         [effects.about, *(f"{each}, and drawn as 0" for each in effects.caveats)],
     )
 
@@ -72,9 +115,9 @@ def fit_grid(ict: ICT, show: str) -> Grid:
         sizes = {name: each.shift.norm(dim=-1) / each.norm.clamp_min(1e-12) for name, each in levels.items()}
         high = max(float(each.max()) for each in sizes.values()) or 1.0
         unit = "length of the shift / length of the output"
-        return Grid("How far corruption moves each head", unit, ".2f", sizes, 0, high, _spread(BLUES))
+        return Grid("How far corruption moves each head", unit, ".2f", sizes, 0, high, spread(BLUES))
     if show == "agreement":
         cosine = torch.cosine_similarity(ict.image.shift, ict.object.shift, dim=-1)
         title = "Whether the image-level and object-level shifts agree"
-        return Grid(title, "cosine", "+.2f", {"": cosine}, -1, 1, _spread(DIVERGING))
+        return Grid(title, "cosine", "+.2f", {"": cosine}, -1, 1, spread(DIVERGING))
     raise InputError(f"show={show!r}; choose from {', '.join(SHOWN)}")

@@ -1,90 +1,154 @@
 """Maps of heads, and one head up close."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import singledispatch
+from math import ceil
 from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from ictlens.analysis.effects import HeadEffects
+from ictlens.analysis.pointing import Pointing
 from ictlens.analysis.probes import ProbeScores
 from ictlens.analysis.ranking import ranked
+from ictlens.analysis.results import Effects
 from ictlens.core.errors import InputError
 from ictlens.core.heads import Head
 from ictlens.methods.ict.fit import ICT
-from ictlens.viz.grids import Grid, accuracy_grid, effect_grid, fit_grid
-from ictlens.viz.look import SERIES, colour_axis, finish, text
+from ictlens.viz.curves import Curve, curves, mark_band, mark_level
+from ictlens.viz.grids import Grid, accuracy_grid, change_grid, effect_grid, fit_grid, interval_texts, pointing_grid
+from ictlens.viz.look import SERIES, colour_axis, finish, layer_axis, text
+
+_PANELS_IN_A_ROW = 4
+_DOT = {"size": 7, "color": "#f0e442", "line": {"color": "#000000", "width": 1}}
 
 
 def head_heatmap(
-    fit: ICT | ProbeScores | HeadEffects, *, show: str = "accuracy", top_k: int | None = None
+    fit: ICT | ProbeScores | Pointing | Effects | HeadEffects, *, show: str = "accuracy", top_k: int | None = None
 ) -> go.Figure:
     """A cell per head, with layers down the side and the `top_k` best heads marked.
 
     Args:
-        fit: An `ICT`, which gives a panel per level and marks the heads that it steers; or what `train_probes`
-            or `causal_effects` returned.
+        fit: An `ICT`, which gives a panel per level and marks the heads that it steers; what `train_probes`,
+            `pointing_heads` or `causal_effects` returned; or `Effects` by head. Probes of a site that has no heads
+            are drawn as a curve by layer.
         show: For an `ICT`: held-out probe `accuracy`, the length of the `shift` against that of the head's
             output, or the `agreement` (cosine) of the two levels' shifts.
         top_k: How many heads to mark.
     """
-    grid, rankers, notes, marked = _drawn(fit, show)
-    top_k = marked if top_k is None else top_k
-    orders = [each.top_heads for each in rankers] or [lambda top_k: ranked(top_k, grid.panels[""])]
-    figure = make_subplots(1, len(orders), subplot_titles=list(grid.panels), shared_yaxes=True, horizontal_spacing=0.04)
-    for column, (values, top_heads) in enumerate(zip(grid.panels.values(), orders, strict=True), 1):
-        n_layers, n_heads = values.shape
-        ranks = {tuple(head): rank for rank, head in enumerate(top_heads(values.numel()), 1)}
+    if show != "accuracy" and not isinstance(fit, ICT):
+        raise InputError(f"show={show!r} is for an ICT; a {type(fit).__name__} has one thing to show")
+    if isinstance(fit, ProbeScores) and fit.accuracy.shape[1] == 1:
+        return _accuracy_curve(fit, top_k)
+    drawn = _drawn(fit, show)
+    grid, top_k = drawn.grid, drawn.top_k if top_k is None else top_k
+    columns = min(_PANELS_IN_A_ROW, len(grid.panels))
+    rows, (n_layers, n_heads) = ceil(len(grid.panels) / columns), next(iter(grid.panels.values())).shape
+    layers, height = drawn.layers or range(n_layers), min(900, max(340, 170 + 14 * n_layers))
+    spacing = {"horizontal_spacing": 0.04, "vertical_spacing": 90 / (rows * height)}
+    figure = make_subplots(rows, columns, subplot_titles=list(map(text, grid.panels)), shared_yaxes=True, **spacing)
+    hover = f"<b>L%{{customdata[0]}}H%{{x}}</b><br>{drawn.name} %{{z:{grid.format}}}%{{text}}<br>{drawn.rank} "
+    for index, (values, keys) in enumerate(zip(grid.panels.values(), drawn.keys, strict=True)):
+        place = index // columns + 1, index % columns + 1
+        ranks = {tuple(head): rank for rank, head in enumerate(ranked(values.numel(), *keys), 1)}
         heatmap = go.Heatmap(
             z=values.numpy(),
-            customdata=[[ranks[layer, head] for head in range(n_heads)] for layer in range(n_layers)],
-            hovertemplate=_hover(grid, show),
+            customdata=[[(layer, ranks[row, head]) for head in range(n_heads)] for row, layer in enumerate(layers)],
+            text=interval_texts(None, values.shape) if drawn.details is None else drawn.details[..., index],
+            hovertemplate=f"{hover}%{{customdata[1]}}<extra></extra>",
             coloraxis="coloraxis",
             xgap=1,
             ygap=1,
         )
-        figure.add_trace(heatmap, 1, column)
+        figure.add_trace(heatmap, *place)
         if top_k:
-            layers, heads = zip(*top_heads(top_k), strict=True)
-            dot = {"size": 7, "color": "#f0e442", "line": {"color": "#000000", "width": 1}}
-            figure.add_trace(go.Scatter(x=heads, y=layers, mode="markers", marker=dot, hoverinfo="skip"), 1, column)
+            y, x = zip(*ranked(top_k, *keys), strict=True)
+            figure.add_trace(go.Scatter(x=x, y=y, mode="markers", marker=_DOT, hoverinfo="skip"), *place)
 
-    axis = {"showgrid": False, "zeroline": False}
-    figure.update_xaxes(title="head", range=[-0.5, n_heads - 0.5], dtick=1 + n_heads // 17, **axis)
-    figure.update_yaxes(range=[n_layers - 0.5, -0.5], dtick=1 + n_layers // 17, **axis)
+    ticks = {"range": [-0.5, n_heads - 0.5], "dtick": 1 + n_heads * max(1, columns - 1) // 17}
+    figure.update_xaxes(title="head", showgrid=False, zeroline=False, **ticks)
+    figure.update_yaxes(layer_axis(layers)).update_yaxes(title="layer", col=1)
     scale = colour_axis(grid.colours, grid.low, grid.high, grid.unit, ".0%" * grid.format.endswith("%"))
-    figure.update_layout(yaxis_title="layer", showlegend=False, coloraxis=scale)
-    notes += [*grid.notes, *[f"dots: the top {top_k}"] * bool(top_k)]
-    return finish(figure, grid.title, " · ".join(notes), height=min(900, max(340, 170 + 14 * n_layers)))
+    figure.update_layout(showlegend=False, coloraxis=scale)
+    notes = [*drawn.notes, *grid.notes, *[f"dots: the top {top_k}"] * bool(top_k)]
+    return finish(figure, grid.title, " · ".join(notes), height=rows * height - 100 * (rows - 1))
 
 
-type _Drawn = tuple[Grid, Sequence[ProbeScores | HeadEffects], list[str], int | None]
-"""The panels, what ranks the heads in each, notes, and how many heads to mark by default."""
+@dataclass(frozen=True, eq=False)
+class _Drawn:
+    grid: Grid
+    name: str
+    """What the value is called on hover."""
+    keys: Sequence[Sequence[Any]]
+    """For each panel, the scores that rank its heads, and perhaps those that break ties."""
+    layers: Sequence[int] = ()
+    details: np.ndarray | None = None
+    """By layer, head and panel, what follows the value on hover."""
+    notes: list[str] = field(default_factory=list)
+    top_k: int | None = None
+    rank: str = "rank"
 
 
 @singledispatch
 def _drawn(scores: Any, show: str) -> _Drawn:
-    if not (isinstance(scores, ProbeScores | HeadEffects) and show == "accuracy"):
-        raise InputError(
-            f"head_heatmap draws an ICT, or without show= what train_probes or causal_effects returns; "
-            f"not a {type(scores).__name__}"
-        )
-    return effect_grid(scores) if isinstance(scores, HeadEffects) else accuracy_grid({"": scores}), [scores], [], None
+    raise InputError(
+        f"head_heatmap draws an ICT, Effects by head, or what train_probes, pointing_heads or causal_effects returns; "
+        f"not a {type(scores).__name__}"
+    )
+
+
+@_drawn.register(ProbeScores)
+def _drawn_probes(scores: ProbeScores, show: str) -> _Drawn:
+    return _Drawn(accuracy_grid({"": scores}), show, [(scores.accuracy, scores.margin)], scores.layers)
+
+
+@_drawn.register(HeadEffects)
+def _drawn_head_effects(effects: HeadEffects, show: str) -> _Drawn:
+    return _Drawn(effect_grid(effects), "effect", [(effects.beyond_rounding.abs(), effects.effect.abs())])
+
+
+@_drawn.register(Effects)
+def _drawn_effects(effects: Effects, show: str) -> _Drawn:
+    if list(effects.axes)[:2] != ["layer", "head"]:
+        raise InputError(f"these effects are by {' and '.join(effects.axes)}, not by head; draw them with viz.effects")
+    grid, details = change_grid(effects), np.atleast_3d(interval_texts(effects.interval, effects.values.shape))
+    return _Drawn(grid, "effect", [[each.abs()] for each in grid.panels.values()], list(effects.axes["layer"]), details)
+
+
+@_drawn.register(Pointing)
+def _drawn_pointing(pointing: Pointing, show: str) -> _Drawn:
+    shape, ratios = pointing.share.shape, np.char.mod("<br>%.1f", pointing.ratio.numpy()).astype(object)
+    details = interval_texts(pointing.interval, shape, ".1%") + ratios
+    details += interval_texts(pointing.ratio_interval, shape, ".1f") + " times its share of the area"
+    return _Drawn(pointing_grid(pointing), "in the box", [[pointing.share]], details=details[..., None])
 
 
 @_drawn.register(ICT)
 def _drawn_fit(fit: ICT, show: str) -> _Drawn:
     grid, notes = fit_grid(fit, show), [fit.model.name, f"{len(fit.origin.fit_images)} photos"]
-    return (
-        (grid, [fit.image, fit.object], notes, fit.setting.top_k) if len(grid.panels) == 2 else (grid, [], notes, None)
+    if len(grid.panels) == 1:
+        return _Drawn(grid, show, [[grid.panels[""]]], notes=notes)
+    keys, rank = (
+        [(each.accuracy, each.margin) for each in (fit.image, fit.object)],
+        "rank" + " by accuracy" * (show == "shift"),
     )
+    return _Drawn(grid, show, keys, notes=notes, top_k=fit.setting.top_k, rank=rank)
 
 
-def _hover(grid: Grid, show: str) -> str:
-    name = "effect" if grid.unit.startswith("change") else show
-    rank = "rank by accuracy" if show == "shift" else "rank"
-    return f"<b>L%{{y}}H%{{x}}</b><br>{name} %{{z:{grid.format}}}<br>{rank} %{{customdata}}<extra></extra>"
+def _accuracy_curve(scores: ProbeScores, top_k: int | None) -> go.Figure:
+    figure = curves("layer", scores.layers, {"": Curve(scores.accuracy[:, 0])}, "probe accuracy", ".1%")
+    mark_level(figure, scores.chance, "chance")
+    if scores.floor is not None:
+        mark_band(figure, scores.chance, scores.floor, "within luck")
+    if top_k:
+        rows = [head.layer for head in ranked(top_k, scores.accuracy, scores.margin)]
+        best = {"x": [scores.layers[row] for row in rows], "y": scores.accuracy[rows, 0].numpy()}
+        figure.add_scatter(**best, name=f"the top {top_k}", mode="markers", marker=_DOT, hoverinfo="skip")
+    title = accuracy_grid({"": scores}).title.replace("Heads", "Layers")
+    return finish(figure, title, f"read at {scores.site}", height=420)
 
 
 def head_activations(ict: ICT, head: tuple[int, int] | str) -> go.Figure:

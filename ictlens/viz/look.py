@@ -1,6 +1,8 @@
 """The look that all figures share. Its colours stay apart for colour-blind readers."""
 
+from collections.abc import Sequence
 from html import escape
+from textwrap import wrap
 from typing import Any
 
 import plotly.graph_objects as go
@@ -22,6 +24,21 @@ DASHES = ("solid", "dash", "dot", "dashdot")
 BLUES = ("#ffffff", "#c6dbef", "#6baed6", "#2171b5", "#08306b")
 DIVERGING = ("#8c3d04", "#e08214", "#fdd9a8", *BLUES[:2], *BLUES[3:])
 """Orange below the middle, and blue above."""
+_LINE = 100  # the letters of a subtitle that fit a notebook's width
+
+type Stops = list[tuple[float, str]]
+
+
+def spread(colours: Sequence[str], start: float = 0, end: float = 1) -> Stops:
+    """Colours at even steps over a part of a scale."""
+    steps = len(colours) - 1
+    return [((start * (steps - index) + end * index) / steps, colour) for index, colour in enumerate(colours)]
+
+
+def centred(colours: Sequence[str], blank: float = 0) -> Stops:
+    """A scale around zero, on which values up to the share `blank` of its reach have the middle colour."""
+    middle, half = len(colours) // 2, min(blank, 1) / 2
+    return spread(colours[: middle + 1], 0, 0.5 - half) + spread(colours[middle:], 0.5 + half, 1)
 
 
 def line(index: int) -> dict[str, str]:
@@ -34,14 +51,25 @@ def text(value: object) -> str:
     return escape(str(value), quote=False)
 
 
+def visible(value: str) -> str:
+    """A token with its line breaks and bare spaces made visible."""
+    return value.replace("\n", "\\n") if value.strip(" ") else "␣" * len(value)
+
+
 def token(value: str) -> str:
-    """A token as a label, with line breaks and bare spaces made visible."""
-    value = value if len(value) <= 14 else f"{value[:13]}…"
-    return text(value.replace("\n", "\\n") if value.strip(" ") else "␣" * len(value))
+    """A token as a short label."""
+    return text(visible(value if len(value) <= 14 else f"{value[:13]}…"))
+
+
+def layer_axis(layers: Sequence[Any]) -> dict[str, Any]:
+    """The side of a heatmap with a row for each of these layers, the first on top."""
+    every = 1 + len(layers) // 17
+    ticks = {"tickvals": list(range(0, len(layers), every)), "ticktext": list(map(text, layers))[::every]}
+    return {"range": [len(layers) - 0.5, -0.5], "showgrid": False, "zeroline": False, **ticks}
 
 
 def colour_axis(scale: Any, low: float, high: float, title: str, tickformat: str = "") -> dict[str, Any]:
-    bar = {"title": {"text": title, "side": "right"}, "tickformat": tickformat, "thickness": 14}
+    bar = {"title": {"text": text(title), "side": "right"}, "tickformat": tickformat, "thickness": 14}
     return {"colorscale": scale, "cmin": low, "cmax": high, "colorbar": bar}
 
 
@@ -53,11 +81,14 @@ def photo(image: Image.Image, side: int = 512) -> go.Image:
 
 
 def finish(figure: go.Figure, title: str, subtitle: str, *, height: int) -> go.Figure:
+    """The figure with its title and the shared look. It grows by the lines that a long subtitle needs."""
+    lines = wrap(subtitle, _LINE, drop_whitespace=False, break_on_hyphens=False, max_lines=4, placeholder="…")
+    more = 17 * max(0, len(lines) - 1)
     return figure.update_layout(
         template="none",
         title={
             "text": text(title),
-            "subtitle": {"text": text(subtitle)},
+            "subtitle": {"text": "<br>".join(map(text, lines))},
             "x": 0.02,
             "xanchor": "left",
             "y": 1,
@@ -65,8 +96,8 @@ def finish(figure: go.Figure, title: str, subtitle: str, *, height: int) -> go.F
             "pad": {"t": 30},
         },
         font={"family": "system-ui, sans-serif", "size": 13, "color": "#1c2330"},
-        height=height,
-        margin={"t": 120, "l": 65, "r": 30, "b": 70},
+        height=height + more,
+        margin={"t": 120 + more, "l": 65, "r": 30, "b": 70},
         paper_bgcolor="white",
         plot_bgcolor="white",
     )

@@ -3,22 +3,112 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
 import torch
 from jaxtyping import Float
 from plotly.subplots import make_subplots
 from torch import Tensor
 
+from ictlens.analysis.looking import word_end
+from ictlens.analysis.results import Effects
 from ictlens.core.errors import InputError
 from ictlens.core.heads import Head
-from ictlens.core.images import ImageLike, data_uri, open_image, shrunk
-from ictlens.viz.look import colour_axis, finish, photo
+from ictlens.core.images import ImageLike, open_image
+from ictlens.viz.grids import change_grid, interval_texts
+from ictlens.viz.look import finish, photo
+from ictlens.viz.overlay import Overlay
 lazy from ictlens.engine.noise import noised_inputs
 lazy from ictlens.models.geometry import as_seen, widest_view
 lazy from ictlens.models.hooked import HookedLVLM
+lazy from ictlens.models.inputs import Prompts
 
-_CELLS = 64
-_GLOW = [[0, "rgba(0,0,30,0.6)"], [0.25, "rgba(0,114,178,0.35)"], [1, "rgba(240,228,66,0.75)"]]
+type Numbers = Tensor | np.ndarray | Sequence[Any]
+
+
+def on_image(
+    values: Numbers | Effects,
+    model: HookedLVLM | None = None,
+    *,
+    image: ImageLike = None,
+    boxes: Numbers | None = None,
+    prompt: Prompts | None = None,
+    layers: Sequence[Any] | None = None,
+    title: str | None = None,
+    about: str | None = None,
+    unit: str | None = None,
+) -> go.Figure:
+    """Any number for each image token, as a colour on the part of the photo that the token shows.
+
+    With a negative value, or for `Effects`, the scale is centred on zero: orange below and blue above. Otherwise it
+    rises to blue. A photo that the model sees more than once, as an overview and as tiles, gets a panel for each.
+    Tokens that show no pixels are left out, and a value that is not finite stays blank.
+
+    Args:
+        values: [image token], or [layer, image token] for a slider with one scale for all layers. Axes of length 1,
+            such as a batch, are dropped. Or `Effects` by image token, which bring their own photo and boxes.
+        model: The model, which says where in the photo each token lies.
+        image: The photo.
+        boxes: In place of `model`: x0, y0, x1, y1 for each value in the photo's pixels, as for the tower's patches.
+        prompt: If the values are for every position of a run: its prompt, or what `model.prepare` gave.
+        layers: The slider's labels, if they are not 0, 1, 2, ...
+        title: The figure's title.
+        about: A line under it.
+        unit: What the values measure.
+    """
+    options: dict[str, Any] = {"unit": unit or "value"}
+    if isinstance(values, Effects):
+        if list(values.axes) not in (["image token"], ["layer", "image token"]):
+            raise InputError(f"these effects are by {' and '.join(values.axes)}; draw them with viz.effects")
+        grid, shape = change_grid(values), values.values.shape
+        options = {"unit": unit or grid.unit, "format": grid.format, "signed": True, "floor": values.noise_floor}
+        if values.interval:
+            options["details"] = np.atleast_2d("95% interval" + interval_texts(values.interval, shape)).tolist()
+        title, about = title or grid.title, about or " · ".join(grid.notes)
+        image = values.image if image is None else image
+        boxes = values.boxes if boxes is None and model is None else boxes
+        values, layers = values.values, values.axes.get("layer") if layers is None else layers
+    if image is None or (model is None and boxes is None):
+        raise InputError("to place the values, give image= and the model, or image= and boxes=")
+    picture, numbers = open_image(image), _array(values, "values")
+    places = _array(model.image_token_boxes(picture) if model is not None and boxes is None else boxes, "boxes")
+    if places.ndim != 2 or places.shape[1] != 4:
+        raise InputError(f"boxes has the shape {list(places.shape)}; give x0, y0, x1, y1 for each value")
+
+    shape, rows = list(numbers.shape), np.atleast_1d(numbers.squeeze())
+    if rows.shape[-1] != len(places) and model is not None and prompt is not None:
+        rows = rows[..., _image_positions(model, prompt, picture, rows.shape[-1])]
+    if rows.ndim > 2 or rows.shape[-1] != len(places):
+        raise InputError(
+            f"the values have the shape {shape}, but the photo has {len(places)} image tokens; give [{len(places)}] or "
+            f"[layer, {len(places)}], or, for values at every position of a run, the model and prompt= too"
+        )
+    rows = np.atleast_2d(rows)
+    if layers is not None and len(layers) != len(rows):
+        raise InputError(f"layers= has {len(layers)} labels for {len(rows)} rows of values; give one for each")
+    layers = range(len(rows)) if layers is None and len(rows) > 1 else layers
+    overlay = Overlay(rows, places, picture, layers=None if layers is None else np.asarray(layers).tolist(), **options)
+    return overlay.figure(title or "Values on the photo", about or "")
+
+
+def _array(numbers: Any, name: str) -> Float[np.ndarray, "..."]:
+    """Numbers, or tensors on any devices, as one array."""
+    if isinstance(numbers, list | tuple) and numbers and isinstance(numbers[0], Tensor):
+        numbers = [_array(each, name) for each in numbers]
+    try:
+        return np.asarray(numbers.detach().cpu().double() if isinstance(numbers, Tensor) else numbers, float)
+    except TypeError, ValueError:
+        raise InputError(f"{name} must be a tensor, an array, or lists of numbers of one length") from None
+
+
+def _image_positions(model: HookedLVLM, prompt: Prompts, picture: ImageLike, length: int) -> np.ndarray:
+    is_image = model.image_token_mask(prompt, image=picture if isinstance(prompt, str) else None).cpu().numpy()
+    if is_image.shape != (1, length):
+        raise InputError(
+            f"the values are for {length} positions, but the prompt's tokens have the shape {list(is_image.shape)}; "
+            f"give the inputs of one run, or pick the photo's tokens as in values[..., model.positions(x).image[0]]"
+        )
+    return is_image[0]
 
 
 def noised_views(
@@ -58,8 +148,7 @@ def attention_on_image(
     tokens, is_image = model.to_str_tokens(inputs), model.image_token_mask(inputs)[0]
     if isinstance(at, str):
         start = int(is_image.nonzero()[-1]) + 1
-        ends = (end for end in range(start, len(tokens)) if at in "".join(tokens[start : end + 1]))
-        position = next(ends, len(tokens))
+        position = start + word_end(model.tokenizer, inputs["input_ids"][0, start:].tolist(), at)
     else:
         position = at
     if not -len(tokens) <= position < len(tokens):
@@ -69,41 +158,12 @@ def attention_on_image(
         options: dict[str, Any] = {"names_filter": name, "pos_slice": position, "stop_at_layer": head.layer + 1}
         pattern = model.run_with_cache(inputs, **options)[1][name][0, head.head, 0]
     weights = pattern[is_image.to(pattern.device)].float().cpu()
-    density = attention_density(weights, model.image_token_boxes(picture), picture.size)
-    dy, dx = picture.height / len(density), picture.width / density.shape[1]
-    overlay = go.Heatmap(
-        z=density.numpy(),
-        x0=dx / 2,
-        dx=dx,
-        y0=dy / 2,
-        dy=dy,
-        coloraxis="coloraxis",
-        hovertemplate="%{z:.1f} times an even spread<extra></extra>",
+    boxes = model.image_token_boxes(picture)
+    return on_image(
+        weights / weights[~boxes.isnan().any(1)].mean().clamp_min(1e-30),
+        image=picture,
+        boxes=boxes,
+        title=f"Where {head} looks from {tokens[position]!r}",
+        about=f"{weights.sum():.0%} of its attention is on the image · {prompt}",
+        unit="times an even spread",
     )
-    figure = go.Figure(
-        [overlay], {"coloraxis": colour_axis(_GLOW, 0, float(density.max()) or 1, "times an even spread")}
-    )
-    behind = {"xref": "x", "yref": "y", "x": 0, "y": 0, "sizex": picture.width, "sizey": picture.height}
-    figure.add_layout_image(source=data_uri(shrunk(picture, 512)), layer="below", sizing="stretch", **behind)
-    figure.update_xaxes(visible=False, range=[0, picture.width], constrain="domain")
-    figure.update_yaxes(visible=False, range=[picture.height, 0], scaleanchor="x", constrain="domain")
-    finish(
-        figure,
-        f"Where {head} looks from {tokens[position]!r}",
-        f"{weights.sum():.0%} of its attention is on the image · {prompt}",
-        height=520,
-    )
-    return figure.update_layout(margin={"l": 20, "b": 20, "t": 90})
-
-
-def attention_density(
-    weights: Float[Tensor, "image_token"], boxes: Float[Tensor, "image_token 4"], size: tuple[int, int]
-) -> Float[Tensor, "row column"]:
-    """Each token's weight spread over its box, on a grid over the photo. An even spread is 1 everywhere."""
-    shows = ~boxes.isnan().any(1)
-    weights, boxes, shares = weights[shows], boxes[shows], []
-    for axis, length in enumerate(size):
-        edges = torch.linspace(0, length, _CELLS + 1, device=boxes.device)
-        start, end = boxes[:, axis, None], boxes[:, axis + 2, None]
-        shares.append((edges[1:].minimum(end) - edges[:-1].maximum(start)).clamp_min(0) / (end - start))
-    return (shares[1].T * weights) @ shares[0] * _CELLS**2 / weights.sum().clamp_min(1e-12)

@@ -5,6 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ictlens.analysis.causal import margin_gradient
+from ictlens.analysis.looking import attention_from
 from ictlens.core.answers import Task
 from ictlens.core.heads import Head
 from ictlens.core.images import ImageLike
@@ -17,10 +18,10 @@ from ictlens.methods.choosing import Fit, judge
 from ictlens.methods.method import Method
 from ictlens.methods.plus.objects import Said
 from ictlens.models.geometry import token_boxes
-from ictlens.viz.photos import attention_density
 lazy from ictlens.models.hooked import HookedLVLM
 
 _OPEN, _YES_NO = Task(max_new_tokens=32), Task(max_new_tokens=4, yes_no=True)
+_CELLS = 64
 
 
 class Live:
@@ -42,12 +43,8 @@ class Live:
         if self.plain.p_yes is not None:
             self._task = _YES_NO
             self.plain = self.answer(None)
-        suffix, names = self._path.suffix(prompt), [block.attn.hook_pattern.name for block in self._model.blocks]
-        tree, group = next(self.scene.clean.passes([suffix], [None]))
-        patterns = torch.cat(tree.grow(list(group.values()), keep=names).kept).float().cpu()
-        is_image = self.scene.is_image.cpu()
-        self._attention = patterns[..., : len(is_image)][..., is_image]
-        self.gradient = margin_gradient(self.scene.clean, suffix)
+        (self._attention,) = attention_from(self.scene, [prompt])
+        self.gradient = margin_gradient(self.scene.clean, self._path.suffix(prompt))
 
     def answer(self, shift: Intervention | None) -> Said:
         self._path.require_no_hooks()
@@ -58,4 +55,17 @@ class Live:
     def attention(self, head: Head) -> tuple[float, Float[Tensor, "row column"]]:
         """The share of a head's attention that is on the image, from the last prompt token, and where it lies."""
         weights = self._attention[head]
-        return float(weights.sum()), attention_density(weights, self._boxes, self.scene.image.size)
+        return float(weights.sum()), _density(weights, self._boxes, self.scene.image.size)
+
+
+def _density(
+    weights: Float[Tensor, "image_token"], boxes: Float[Tensor, "image_token 4"], size: tuple[int, int]
+) -> Float[Tensor, "row column"]:
+    """Each token's weight spread over its box, on a grid over the photo. An even spread is 1 everywhere."""
+    shows = ~boxes.isnan().any(1)
+    weights, boxes, shares = weights[shows], boxes[shows], []
+    for axis, length in enumerate(size):
+        edges = torch.linspace(0, length, _CELLS + 1, device=boxes.device)
+        start, end = boxes[:, axis, None], boxes[:, axis + 2, None]
+        shares.append((edges[1:].minimum(end) - edges[:-1].maximum(start)).clamp_min(0) / (end - start))
+    return (shares[1].T * weights) @ shares[0] * _CELLS**2 / weights.sum().clamp_min(1e-12)
