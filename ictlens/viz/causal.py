@@ -49,17 +49,17 @@ def effects(result: Effects | HeadEffects) -> go.Figure:
 def _by_layer(result: Effects) -> go.Figure:
     grid, ((_, layers), (axis, labels)) = change_grid(result), result.axes.items()
     names, intervals = list(map(text, labels)), interval_texts(result.interval, result.values.shape)
-    hover = [
-        [
-            f"layer {layer}, {text(axis)} {name}<br>{value:+.3g}{more}"
-            for name, value, more in zip(names, *row, strict=True)
-        ]
-        for layer, *row in zip(layers, result.values.tolist(), intervals, strict=True)
-    ]
-    heatmap = go.Heatmap(z=result.values.numpy(), hovertext=hover, hoverinfo="text", coloraxis="coloraxis")
+    value = f"effect %{{z:{grid.format}}}%{{text}}"
+    heatmap = go.Heatmap(
+        z=result.values.numpy(),
+        customdata=[[(layer, name) for name in names] for layer in layers],
+        text=intervals,
+        hovertemplate=f"<b>layer %{{customdata[0]}}, {text(axis)} %{{customdata[1]}}</b><br>{value}<extra></extra>",
+        coloraxis="coloraxis",
+    )
     figure = go.Figure([heatmap], {"coloraxis": colour_axis(grid.colours, grid.low, grid.high, grid.unit)})
     every = 1 + len(names) // 40 if axis == "group" else 1 + len(names) // 17
     ticks = {"tickvals": list(range(0, len(names), every)), "ticktext": names[::every]}
     figure.update_xaxes(title=text(axis), zeroline=False, automargin=True, **ticks)
     figure.update_yaxes(title="layer", **layer_axis(layers))
-    return finish(figure, grid.title, " · ".join(grid.notes), height=min(900, max(380, 210 + 14 * len(layers))))
+    return finish(figure, grid.title, " · ".join(grid.notes), height=min(900, max(440, 210 + 14 * len(layers))))

@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 from jaxtyping import Float
 from torch import Tensor
 
-from ictlens.viz.look import line, text
+from ictlens.viz.look import line, text, upright
 
 
 class Curve(NamedTuple):
@@ -45,7 +45,8 @@ def curves(
         figure.add_scatter(**trace, mode="lines+markers", line=style, marker_size=5)
     ticks = {"type": "category"} if bars else {"tickvals": x} if len(x) <= 16 else {}
     figure.update_xaxes(title=text(axis), zeroline=False, showgrid=False, automargin=True, **ticks)
-    return figure.update_yaxes(title=text(unit), tickformat="~%" * format.endswith("%"), automargin=True)
+    title = {"text": upright(unit), "standoff": 10}
+    return figure.update_yaxes(title=title, tickformat="~%" * format.endswith("%"), automargin=True)
 
 
 def mark_level(figure: go.Figure, level: float, name: str) -> None:

@@ -52,7 +52,6 @@ def accuracy_grid(scores: dict[str, ProbeScores]) -> Grid:
 def pointing_grid(pointing: Pointing) -> Grid:
     """White at the boxes' share of the area, which a head reaches without pointing."""
     high = max(float(pointing.share.max()), min(1.0, 2 * pointing.area))
-    even = pointing.area / high
     return Grid(
         "Heads that point at the named object",
         "image attention in the object's box",
@@ -60,8 +59,7 @@ def pointing_grid(pointing: Pointing) -> Grid:
         {"": pointing.share},
         0,
         high,
-        # The scale is as steep below the middle as above, so that a head just under it stays pale.
-        spread(DIVERGING[max(0, 2 - int(3 * even / (1.001 - even))) : 4], 0, even) + spread(BLUES, even, 1),
+        [(0.0, DIVERGING[2]), *spread(BLUES, min(1.0, pointing.area / high))],
         [pointing.about, f"white: the boxes' share of the area, {pointing.area:.1%}"],
     )
 

@@ -47,7 +47,7 @@ def head_heatmap(
     grid, top_k = drawn.grid, drawn.top_k if top_k is None else top_k
     columns = min(_PANELS_IN_A_ROW, len(grid.panels))
     rows, (n_layers, n_heads) = ceil(len(grid.panels) / columns), next(iter(grid.panels.values())).shape
-    layers, height = drawn.layers or range(n_layers), min(900, max(340, 170 + 14 * n_layers))
+    layers, height = drawn.layers or range(n_layers), min(900, max(400, 170 + 14 * n_layers))
     spacing = {"horizontal_spacing": 0.04, "vertical_spacing": 90 / (rows * height)}
     figure = make_subplots(rows, columns, subplot_titles=list(map(text, grid.panels)), shared_yaxes=True, **spacing)
     hover = f"<b>L%{{customdata[0]}}H%{{x}}</b><br>{drawn.name} %{{z:{grid.format}}}%{{text}}<br>{drawn.rank} "
@@ -69,7 +69,7 @@ def head_heatmap(
             figure.add_trace(go.Scatter(x=x, y=y, mode="markers", marker=_DOT, hoverinfo="skip"), *place)
 
     ticks = {"range": [-0.5, n_heads - 0.5], "dtick": 1 + n_heads * max(1, columns - 1) // 17}
-    figure.update_xaxes(title="head", showgrid=False, zeroline=False, **ticks)
+    figure.update_xaxes(showgrid=False, zeroline=False, **ticks).update_xaxes(title="head", row=rows)
     figure.update_yaxes(layer_axis(layers)).update_yaxes(title="layer", col=1)
     scale = colour_axis(grid.colours, grid.low, grid.high, grid.unit, ".0%" * grid.format.endswith("%"))
     figure.update_layout(showlegend=False, coloraxis=scale)

@@ -21,7 +21,8 @@ def patch_lens(model: HookedLVLM, image: ImageLike, *, word: str | None = None, 
     """The word that each image token stands for after each layer, written on the photo, with a slider for the layer.
 
     A token's residual stream goes through the final norm and the vocabulary projection. No prompt is needed, since
-    image tokens come before the question and cannot see it. The colour is the likeliest word's probability.
+    image tokens come before the question and cannot see it. The colour is the likeliest word's probability. The slider
+    starts at the layer with the most different words, or where `word` is likeliest.
 
     Args:
         model: The model. Hooks on it act as in any run.
@@ -36,13 +37,11 @@ def patch_lens(model: HookedLVLM, image: ImageLike, *, word: str | None = None, 
     chances, ids, of_word = _read(model, picture, top_k, wanted)
     known = sorted({*ids.unique().tolist(), *wanted})
     names = dict(zip(known, map(visible, model.to_str_tokens(ids.new_tensor(known))), strict=True))
-    details = [
-        [
-            "<br>".join(f"{text(names[id_])} {chance:.1%}" for id_, chance in zip(*top, strict=True))
-            for top in zip(*layer, strict=True)
-        ]
-        for layer in zip(ids.tolist(), chances.tolist(), strict=True)
-    ]
+
+    def listed(top: list[int], their_chances: list[float]) -> str:
+        return "<br>".join(f"{text(names[id_])} {each:.1%}" for id_, each in zip(top, their_chances, strict=True))
+
+    words = [[names[id_].strip() for id_ in layer] for layer in ids[..., 0].tolist()]
     overlay = Overlay(
         (of_word if wanted else chances[..., 0]).numpy(),
         model.image_token_boxes(picture).numpy(),
@@ -50,8 +49,9 @@ def patch_lens(model: HookedLVLM, image: ImageLike, *, word: str | None = None, 
         unit=f"probability of {repr(word) if wanted else 'the likeliest word'}",
         layers=range(len(ids)),
         format=".1%",
-        details=details,
-        words=[[names[id_].strip() for id_ in layer] for layer in ids[..., 0].tolist()],
+        start=None if wanted else max(range(len(words)), key=lambda layer: len(set(words[layer]))),
+        details=[list(map(listed, *layer, strict=True)) for layer in zip(ids.tolist(), chances.tolist(), strict=True)],
+        words=words,
     )
     summed = [f"colour: {' + '.join(repr(names[id_]) for id_ in wanted)}"] * bool(wanted)
     return overlay.figure("What each image token reads as", " · ".join(["the logit lens after each layer", *summed]))

@@ -61,6 +61,11 @@ def token(value: str) -> str:
     return text(visible(value if len(value) <= 14 else f"{value[:13]}…"))
 
 
+def upright(title: str) -> str:
+    """The title of a vertical axis or a colour bar, in lines that are no longer than it is high."""
+    return "<br>".join(map(text, wrap(title, 34)))
+
+
 def layer_axis(layers: Sequence[Any]) -> dict[str, Any]:
     """The side of a heatmap with a row for each of these layers, the first on top."""
     every = 1 + len(layers) // 17
@@ -69,7 +74,7 @@ def layer_axis(layers: Sequence[Any]) -> dict[str, Any]:
 
 
 def colour_axis(scale: Any, low: float, high: float, title: str, tickformat: str = "") -> dict[str, Any]:
-    bar = {"title": {"text": text(title), "side": "right"}, "tickformat": tickformat, "thickness": 14}
+    bar = {"title": {"text": upright(title), "side": "right"}, "tickformat": tickformat, "thickness": 14}
     return {"colorscale": scale, "cmin": low, "cmax": high, "colorbar": bar}
 
 
@@ -82,7 +87,12 @@ def photo(image: Image.Image, side: int = 512) -> go.Image:
 
 def finish(figure: go.Figure, title: str, subtitle: str, *, height: int) -> go.Figure:
     """The figure with its title and the shared look. It grows by the lines that a long subtitle needs."""
-    lines = wrap(subtitle, _LINE, drop_whitespace=False, break_on_hyphens=False, max_lines=4, placeholder="…")
+    lines: list[str] = []
+    for note in subtitle.split(" · "):
+        if lines and len(joined := f"{lines[-1]} · {note}") <= _LINE:
+            lines[-1] = joined
+        else:
+            lines += wrap(note, _LINE, break_on_hyphens=False, max_lines=3, placeholder="…")
     more = 17 * max(0, len(lines) - 1)
     return figure.update_layout(
         template="none",

@@ -16,11 +16,15 @@ from ictlens.core.errors import InputError
 from ictlens.core.images import data_uri, shrunk
 from ictlens.viz.look import centred, colour_axis, finish, text
 
-_RISING = ("rgba(255,255,255,0)", "rgba(86,160,225,0.55)", "rgba(20,90,190,0.75)", "rgba(8,30,110,0.88)")
-_SIGNED = ("rgba(150,50,0,0.88)", "rgba(230,110,0,0.75)", "rgba(250,170,60,0.55)", *_RISING)
-_UNDER_WORDS = ("rgba(255,255,255,0)", "rgba(250,225,60,0.7)", "rgba(245,150,20,0.85)")
-_WIDTH, _LEFT, _BAR, _GAP = 820, 20, 110, 30
+_RISING = ("rgba(160,205,250,0)", "rgba(70,155,235,0.45)", "rgba(10,85,205,0.62)", "rgba(5,20,130,0.76)")
+_SIGNED = ("rgba(165,50,0,0.76)", "rgba(235,105,0,0.62)", "rgba(250,165,50,0.45)", "rgba(255,255,255,0)", *_RISING[1:])
+_UNDER_WORDS = ("rgba(255,240,150,0)", "rgba(255,215,40,0.45)", "rgba(245,125,0,0.65)")
+_WIDTH, _LEFT, _BAR, _GAP = 820, 20, 120, 30
+_WORD, _WIDEST = 35, 1600  # pixels for a token that holds a word, and for a row of them
 _LETTER = 0.56  # a letter's width, as a share of the font's size
+
+type _ByLayer = list[dict[str, Any]]
+"""What a trace holds in each layer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,8 @@ class Overlay:
     unit: str
     layers: Sequence[Any] | None = None
     """The slider's labels. None draws no slider."""
+    start: int | None = None
+    """The row to show first. By default it is the one with the most colour."""
     format: str = ".3~g"
     """For d3-format."""
     signed: bool = False
@@ -47,10 +53,9 @@ class Overlay:
 
     def figure(self, title: str, about: str) -> go.Figure:
         """The photo, once for each set of tokens that covers it: a tiled photo's overview stands beside its tiles."""
-        sheets, (width, height) = _sheets(self.boxes), self.picture.size
+        sheets = _sheets(self.boxes)
         columns = 1 if self.words else min(2, len(sheets))
-        rows, room = ceil(len(sheets) / columns), (_WIDTH - _LEFT - _BAR - _GAP * (columns - 1)) / columns
-        zoom = min(room / width, (room if self.words else 440) / height)
+        rows, (left, upper, width, height, zoom) = ceil(len(sheets) / columns), self._view(sheets, columns)
         wide, high = columns * (zoom * width + _GAP) - _GAP, max(120, rows * (zoom * height + _GAP) - _GAP)
         figure = make_subplots(
             rows,
@@ -64,34 +69,51 @@ class Overlay:
         if np.isnan(shown).all():
             raise InputError("no token that shows the photo has a finite value, so there is nothing to draw")
 
-        # Each trace comes with what it holds in each layer. A grey, pale photo keeps its colours out of the scale's.
-        traces: list[list[dict[str, Any]]] = []
-        pale = ImageEnhance.Color(shrunk(self.picture, 640)).enhance(0.15).point(lambda level: 70 + level * 0.72)
-        behind = {"source": data_uri(pale), "x": 0, "y": 0, "sizex": width, "sizey": height, "sizing": "stretch"}
+        traces: list[_ByLayer] = []
+        # On a grey, pale photo, all colour is the values'.
+        pale = ImageEnhance.Color(shrunk(self.picture, 640)).enhance(0.15).point(lambda level: 95 + level * 0.62)
+        behind = {"source": data_uri(pale), "x": 0, "y": 0, "sizex": self.picture.width, "sizey": self.picture.height}
         for index, tokens in enumerate(sheets):
             place = {"row": index // columns + 1, "col": index % columns + 1}
-            for trace, by_layer in (self._colours(tokens, values), *(self._words(tokens, zoom) if self.words else ())):
+            drawn = [self._colours(tokens, values)] + ([self._words(tokens, zoom)] if self.words else [])
+            for trace, by_layer in drawn:
                 figure.add_trace(trace, **place)
                 traces.append(by_layer)
-            figure.add_layout_image(**behind, layer="below", **place)
+            figure.add_layout_image(**behind, sizing="stretch", layer="below", **place)
             figure.update_yaxes(scaleanchor=figure.data[-1].xaxis, **place)
-        first = int(np.nansum(np.abs(shown), 1).argmax())
+        first = int(np.nansum(np.abs(shown), 1).argmax()) if self.start is None else self.start
         for trace, by_layer in zip(figure.data, traces, strict=True):
             trace.update(by_layer[first])
 
-        figure.update_xaxes(visible=False, range=[0, width], constrain="domain")
-        figure.update_yaxes(visible=False, range=[height, 0], constrain="domain")
+        figure.update_xaxes(visible=False, range=[left, left + width], constrain="domain")
+        figure.update_yaxes(visible=False, range=[upper + height, upper], constrain="domain")
         figure.update_layout(coloraxis=self._scale(shown, high), showlegend=False)
         if self.layers is not None:
             figure.update_layout(sliders=[self._slider(traces, first, wide)])
         top = finish(figure, title, about, height=10).layout.margin.t - 20 * (len(sheets) == 1)
-        margin = {"l": _LEFT, "r": _WIDTH - _LEFT - wide, "t": top, "b": 20 if self.layers is None else 100}
-        size = {"width": _WIDTH, "height": top + high + margin["b"]}
+        right, bottom = max(_BAR, _WIDTH - _LEFT - wide), 20 if self.layers is None else 100
+        margin = {"l": _LEFT, "r": right, "t": top, "b": bottom}
+        size = {"width": _LEFT + wide + right, "height": top + high + bottom}
         return figure.update_layout(margin=margin | {"autoexpand": False}, **size)
 
-    def _colours(self, tokens: Int[np.ndarray, "token"], values: np.ndarray) -> tuple[go.Heatmap, list[dict[str, Any]]]:
+    def _view(self, sheets: list[Int[np.ndarray, "token"]], columns: int) -> tuple[float, float, float, float, float]:
+        """The left, top, width and height of what a panel shows, and the screen's pixels to one of the photo's.
+
+        Words need room, so then it shows only what the model sees, and may be wider than other figures.
+        """
+        room = (_WIDTH - _LEFT - _BAR - _GAP * (columns - 1)) / columns
+        if not self.words:
+            width, height = self.picture.size
+            return 0, 0, width, height, min(room / width, 440 / height)
+        boxes = self.boxes[np.concatenate(sheets)]
+        corner = boxes[:, :2].min(0)
+        size = (boxes[:, 2:].max(0) - corner).tolist()
+        legible = min(_WORD / float(np.median(boxes[:, 2] - boxes[:, 0])), _WIDEST / size[0])
+        return *corner.tolist(), *size, max(room / max(size), legible)
+
+    def _colours(self, tokens: Int[np.ndarray, "token"], values: np.ndarray) -> tuple[go.Heatmap, _ByLayer]:
         xs, ys, cells = _cells(self.boxes, tokens)
-        by_layer = [{"z": np.append(row, np.nan)[cells]} for row in values]
+        by_layer = [{"z": np.where(cells < 0, np.nan, row[cells])} for row in values]
         for layer, details in zip(by_layer, self.details or (), strict=False):
             layer["text"] = np.array([*details, ""], object)[cells]
         value = f"{text(self.unit)}: %{{z:{self.format}}}"
@@ -99,10 +121,10 @@ class Overlay:
         options = {"coloraxis": "coloraxis", "hovertemplate": hover, "hoverongaps": False}
         return go.Heatmap(x=xs, y=ys, customdata=cells, **options), by_layer
 
-    def _words(self, tokens: Int[np.ndarray, "token"], zoom: float) -> list[tuple[go.Scatter, list[dict[str, Any]]]]:
+    def _words(self, tokens: Int[np.ndarray, "token"], zoom: float) -> tuple[go.Scatter, _ByLayer]:
         x0, y0, x1, y1 = self.boxes[tokens].T
         room = float(np.median(x1 - x0)) * zoom
-        size = float(np.clip(room / (10 * _LETTER), 7, 14))
+        size = float(np.clip(room / (10 * _LETTER), 8, 14))
         letters = max(3, int(room / (size * _LETTER)))
 
         def cut(word: str) -> str:
@@ -110,7 +132,7 @@ class Overlay:
 
         font = {"size": size, "color": "#000000", "shadow": "0 0 2px #fff, 0 0 2px #fff, 0 0 3px #fff"}
         trace = go.Scatter(x=(x0 + x1) / 2, y=(y0 + y1) / 2, mode="text", textfont=font, hoverinfo="skip")
-        return [(trace, [{"text": [cut(words[token]) for token in tokens]} for words in self.words or ()])]
+        return trace, [{"text": [cut(words[token]) for token in tokens]} for words in self.words or ()]
 
     def _scale(self, shown: Float[np.ndarray, "layer token"], pixels: float) -> dict[str, Any]:
         """One scale for all layers, so that they can be compared."""
@@ -126,7 +148,7 @@ class Overlay:
         scale["colorbar"] |= {"lenmode": "pixels", "len": min(pixels, 440)}
         return scale
 
-    def _slider(self, traces: list[list[dict[str, Any]]], first: int, pixels: float) -> dict[str, Any]:
+    def _slider(self, traces: list[_ByLayer], first: int, pixels: float) -> dict[str, Any]:
         def step(label: Any, states: Sequence[dict[str, Any]]) -> dict[str, Any]:
             names = dict.fromkeys(name for state in states for name in state)
             change = {name: [np.asarray(state.get(name)).tolist() for state in states] for name in names}
@@ -134,7 +156,8 @@ class Overlay:
 
         steps = [step(label, states) for label, *states in zip(self.layers or (), *traces, strict=True)]
         length = {"lenmode": "pixels", "len": max(pixels, 400), "pad": {"t": 10}}
-        return {"steps": steps, "active": first, "currentvalue": {"prefix": "layer "}, **length}
+        prefix = "layer " * all(step["label"].isdigit() for step in steps)  # other labels name themselves
+        return {"steps": steps, "active": first, "currentvalue": {"prefix": prefix}, **length}
 
 
 def _sheets(boxes: Float[np.ndarray, "token 4"]) -> list[Int[np.ndarray, "token"]]:

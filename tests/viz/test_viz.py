@@ -4,6 +4,7 @@ import copy
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -133,15 +134,12 @@ def test_attention_lands_on_the_part_of_the_photo_that_its_token_shows(family, p
         pattern[0, 2, -1] = torch.eye(pattern.shape[-1])[position]
 
     with family.hooks([("blocks.1.attn.hook_pattern", stare)]):
-        (overlay,) = viz.attention_on_image(family, "Why?", image=photo, head=(1, 2)).data
-    rows, columns = overlay.z.nonzero()
-    found = [
-        columns.min() * overlay.dx,
-        rows.min() * overlay.dy,
-        (columns.max() + 1) * overlay.dx,
-        (rows.max() + 1) * overlay.dy,
-    ]
-    assert found == pytest.approx(boxes[token].tolist(), abs=1) and overlay.z.mean() == pytest.approx(1, abs=1e-3)
+        overlays = viz.attention_on_image(family, "Why?", image=photo, head=(1, 2)).data
+    lit = [(each, *np.nonzero(each.z > 0)) for each in overlays if (each.z > 0).any()]
+    ((overlay, rows, columns),) = lit
+    found = [overlay.x[columns.min()], overlay.y[rows.min()], overlay.x[columns.max() + 1], overlay.y[rows.max() + 1]]
+    assert found == pytest.approx(boxes[token].tolist(), abs=1)
+    assert np.nanmax(overlay.z) == pytest.approx(int((~boxes.isnan().any(1)).sum()))
     assert len(viz.noised_views(family, photo, boxes=[(20, 10, 40, 30)]).data) == 3
 
 
