@@ -4,12 +4,18 @@
 from ictlens.core.errors import InputError
 from ictlens.core.version import __version__
 lazy import ictlens.viz as viz
-lazy from ictlens.analysis.causal import causal_effects
+lazy from ictlens.analysis.causal.ablation import ablate
+lazy from ictlens.analysis.causal.heads import causal_effects
+lazy from ictlens.analysis.causal.knockout import knockout
+lazy from ictlens.analysis.causal.metrics import log_prob, logit_diff
+lazy from ictlens.analysis.causal.patching import patch
+lazy from ictlens.analysis.causal.paths import path_patch
 lazy from ictlens.analysis.collected import Collected
 lazy from ictlens.analysis.collecting import collect
 lazy from ictlens.analysis.contrast import mean_shift
 lazy from ictlens.analysis.effects import HeadEffects
 lazy from ictlens.analysis.probes import ProbeScores, train_probes
+lazy from ictlens.analysis.results import Effects
 lazy from ictlens.core.answers import Task
 lazy from ictlens.core.heads import Head
 lazy from ictlens.core.interventions import FwdHooks
@@ -69,6 +75,7 @@ __all__ = [
     "CocoBoxes",
     "Collected",
     "Comparison",
+    "Effects",
     "Example",
     "FwdHooks",
     "Head",
@@ -96,6 +103,7 @@ __all__ = [
     "Stepwise",
     "Task",
     "__version__",
+    "ablate",
     "anywhere",
     "ask",
     "build_questions",
@@ -105,6 +113,7 @@ __all__ = [
     "evaluate",
     "explore",
     "head_outputs",
+    "knockout",
     "load_chair",
     "load_choices",
     "load_coco",
@@ -113,9 +122,13 @@ __all__ = [
     "load_mmmu",
     "load_open",
     "load_pope",
+    "log_prob",
+    "logit_diff",
     "mean_shift",
     "noised_inputs",
     "pai",
+    "patch",
+    "path_patch",
     "register",
     "sample_photos",
     "score_captions",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,8 +17,11 @@ from ictlens.core.interventions import FwdHooks
 from ictlens.engine.vocabulary import Vocabulary
 from ictlens.models.eager import uncompiled
 from ictlens.models.hooked import HookedLVLM
+from ictlens.models.inputs import Inputs
 from ictlens.models.kernels import fast_kernels
-from ictlens.models.parts import Parts, bias, matrix
+from ictlens.models.parts import Parts, inputs_of
+
+_COLUMNS = 8192  # of the vocabulary projection, which is made float32 a part at a time
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,7 @@ class Machine:
             model.tokenizer, parts.full.generation_config, thinks=is_thinking(model.prompter.chat("", 0))
         )
         if parts.dtype.itemsize < 4:
-            whole = matrix(model.unembed, parts.dtype), bias(model.unembed, parts.dtype)
-            weights, biases = (each.detach()[..., vocabulary.answers].float() for each in whole)
+            weights, biases = (each.detach()[..., vocabulary.answers].float() for each in (model.W_U, model.b_U))
             rows = weights, biases
         return cls(model, vocabulary, rows)
 
@@ -59,6 +62,31 @@ class Machine:
         ):
             yield
 
+    def decoder_arguments(self, inputs: Inputs) -> dict[str, Any]:
+        """What the model hands its decoder for these inputs. This runs the vision tower, or asks the image memo."""
+        parts = self.parts
+        with self.running():
+            arguments = self.model.image_memo.encoded(inputs.placed(parts.device, parts.dtype))
+            return inputs_of(parts.decoder, lambda: parts.full(**arguments, use_cache=False))[1]
+
+    @cached_property
+    def _unembedding(self) -> tuple[Float[Tensor, "d_model d_vocab"], Float[Tensor, "d_vocab"]]:
+        return self.model.W_U.detach(), self.model.b_U
+
+    def unrounded_logits(self, hidden: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_vocab"]:
+        """What `logits` gives, but with no token's logit rounded to half precision. That is slower."""
+        if self.answer_rows is None:
+            return self.logits(hidden)
+        weights, biases = self._unembedding
+        with without_autocast():
+            hidden = hidden.to(weights.device).float()
+            return self._finite(torch.cat([hidden @ part.float() for part in weights.split(_COLUMNS, 1)], 1) + biases)
+
+    def _finite(self, logits: Float[Tensor, "row d_vocab"]) -> Float[Tensor, "row d_vocab"]:
+        if not logits.amax(-1).sum().isfinite():
+            raise InputError(f"the logits overflowed in {self.parts.dtype}; use bfloat16, or steer less hard")
+        return logits
+
     def logits(self, hidden: Float[Tensor, "row d_model"]) -> Float[Tensor, "row d_vocab"]:
         """The logits after these final hidden states, in float32."""
         with self.running():
@@ -71,9 +99,7 @@ class Machine:
 
         In bfloat16 a logit near 20 moves in steps of 0.125, which would make ties of most margins.
         """
-        dtype, logits = logits.dtype, logits.float()
-        if not logits.amax(-1).sum().isfinite():
-            raise InputError(f"the logits overflowed in {self.parts.dtype}; use bfloat16, or steer less hard")
+        dtype, logits = logits.dtype, self._finite(logits.float())
         if self.answer_rows is None:
             return logits
         weights, biases = (each.to(logits.device) for each in self.answer_rows)

@@ -22,7 +22,6 @@ from ictlens.engine.vocabulary import Vocabulary
 from ictlens.models.families import ADDING_A_FAMILY
 from ictlens.models.hooked import HookedLVLM
 from ictlens.models.inputs import PER_TOKEN, Inputs, Prompter
-from ictlens.models.parts import inputs_of
 
 type Suffix = tuple[int, ...]
 """The tokens of a prompt that follow its last image token."""
@@ -124,12 +123,7 @@ class PrefixPath:
 
     def encode(self, inputs: Inputs) -> Prefix:
         """Run the vision tower on what `prepare` returned, perhaps with its pixels changed."""
-        parts = self.machine.parts
-        inputs = inputs.placed(parts.device, parts.dtype)
-        with self.machine.running():
-            arguments = self.model.image_memo.encoded(inputs)
-            _, encoded = inputs_of(parts.decoder, lambda: parts.full(**arguments, use_cache=False))
-        return Prefix(self, encoded)
+        return Prefix(self, self.machine.decoder_arguments(inputs))
 
 
 class Prefix:

@@ -7,6 +7,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from ictlens.models.attention import in_attention, on_rotated_keys
+from ictlens.models.head_inputs import on_head_inputs
 from ictlens.models.parts import Parts, bias, gain, matrix
 from ictlens.models.points import LivePoint
 from ictlens.models.run import Run
@@ -125,6 +126,11 @@ class Block(nn.Module):
             self.ln1_post = Norm(run, parts, f"{path}.{attn_out}")
             self.ln2_post = Norm(run, parts, f"{path}.{mlp_out}")
         self.hook_resid_pre = LivePoint(run, on_input(_finder(parts, path)))
+        ln1, d_head = _finder(parts, f"{path}.input_layernorm"), parts.decoder.layers[layer].self_attn.head_dim
+        self.hook_q_input, self.hook_k_input, self.hook_v_input = (
+            LivePoint(run, on_head_inputs(ln1, _finder(parts, f"{path}.self_attn.{kind}_proj"), d_head))
+            for kind in "qkv"
+        )
         self.ln1 = Norm(run, parts, f"{path}.input_layernorm")
         self.attn = Attention(run, parts, f"{path}.self_attn")
         self.hook_attn_out = LivePoint(run, on_output(_finder(parts, f"{path}.{attn_out}")))
