@@ -44,10 +44,16 @@ def tokenizer(**named):
     )
 
 
-def template(image):
+def template(image, video="", system_in_turn=False):
+    """LLaVA-1.5's form. Gemma's kind writes a system text at the start of the user's first turn."""
+    system = "{% if messages[0].role == 'system' %}{{ messages[0].content[0].text + '\n\n' }}{% endif %}"
+    opening = "USER: " + system if system_in_turn else system + "USER: "
     return (
-        "<s>{% for m in messages %}USER: {% for part in m.content %}"
-        "{% if part.type == 'image' %}" + image + "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endfor %}"
+        "<s>" + opening + "{% for m in messages if m.role != 'system' %}"
+        "{% if not loop.first %} {{ m.role | upper }}: {% endif %}"
+        "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+        "{% if part.type == 'image' %}" + image + "{% elif part.type == 'video' %}" + video + "{% else %}"
+        "{{ part.text }}{% endif %}{% endfor %}{% endif %}{% endfor %}"
         "{% if add_generation_prompt %} ASSISTANT:{% endif %}"
     )
 
@@ -83,10 +89,10 @@ def onevision():
     processor = tf.LlavaOnevisionProcessor(
         tf.LlavaOnevisionImageProcessor(size=SQUARE, image_grid_pinpoints=PINPOINTS),
         tokens,
-        tf.LlavaOnevisionVideoProcessor(),
+        tf.LlavaOnevisionVideoProcessor(size=SQUARE),
         num_image_tokens=16,
         vision_feature_select_strategy="full",
-        chat_template=template("<image>\n"),
+        chat_template=template("<image>\n", "<video>\n"),
     )
     config = tf.LlavaOnevisionConfig(
         text_config=text_config(tokens, "qwen2"),
@@ -102,11 +108,12 @@ def qwen(kind):
     marks = {"vision_start_token": "<|vision_start|>", "vision_end_token": "<|vision_end|>"}
     tokens = tokenizer(image_token="<|image_pad|>", video_token="<|video_pad|>", **marks)
     name = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL", "qwen3_vl": "Qwen3VL"}[kind]
+    sizes = {"patch_size": 4, "size": {"shortest_edge": 256, "longest_edge": 2400}}
     processor = getattr(tf, f"{name}Processor")(
-        tf.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 256, "longest_edge": 2400}),
+        tf.Qwen2VLImageProcessor(**sizes),
         tokens,
-        tf.Qwen3VLVideoProcessor() if kind == "qwen3_vl" else tf.Qwen2VLVideoProcessor(),
-        chat_template=template("<|vision_start|><|image_pad|><|vision_end|>"),
+        tf.Qwen3VLVideoProcessor(**sizes) if kind == "qwen3_vl" else tf.Qwen2VLVideoProcessor(**sizes),
+        chat_template=template(*(f"<|vision_start|><|{each}_pad|><|vision_end|>" for each in ("image", "video"))),
     )
     later = {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 32}
     vision = {
@@ -128,12 +135,12 @@ def qwen(kind):
 def idefics(kind):
     tokens = tokenizer(image_token="<image>", fake="<fake_token_around_image>", whole="<global-img>")
     sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
-    options = {"image_seq_len": 16, "chat_template": template("<image>")}
+    options = {"image_seq_len": 16, "chat_template": template("<image>", "<video>" * (kind == "smolvlm"))}
     if kind == "idefics3":
         processor = tf.Idefics3Processor(tf.Idefics3ImageProcessor(**sizes), tokens, **options)
     else:
         processor = tf.SmolVLMProcessor(
-            tf.SmolVLMImageProcessor(**sizes), tokens, tf.SmolVLMVideoProcessor(), **options
+            tf.SmolVLMImageProcessor(**sizes), tokens, tf.SmolVLMVideoProcessor(**sizes, fps=1, num_frames=4), **options
         )
     config = tf.AutoConfig.for_model(
         kind,
@@ -148,8 +155,9 @@ def idefics(kind):
 
 def gemma():
     tokens = tokenizer(image_token="<image_soft_token>", boi_token="<start_of_image>", eoi_token="<end_of_image>")
+    chat = template("<start_of_image>", system_in_turn=True)
     processor = tf.Gemma3Processor(
-        tf.Gemma3ImageProcessor(size=SQUARE), tokens, chat_template=template("<start_of_image>"), image_seq_length=16
+        tf.Gemma3ImageProcessor(size=SQUARE), tokens, chat_template=chat, image_seq_length=16
     )
     layers = ["sliding_attention", "full_attention", "sliding_attention"]
     config = tf.Gemma3Config(
@@ -173,9 +181,9 @@ def internvl():
     processor = tf.InternVLProcessor(
         tf.GotOcr2ImageProcessor(size=SQUARE, max_patches=2),
         tokens,
-        tf.InternVLVideoProcessor(),
+        tf.InternVLVideoProcessor(size=SQUARE),
         image_seq_length=16,
-        chat_template=template("<IMG_CONTEXT>\n"),
+        chat_template=template("<IMG_CONTEXT>\n", "<video>\n"),
     )
     config = tf.InternVLConfig(
         text_config=text_config(tokens, "qwen2"),

@@ -95,6 +95,6 @@ def fed_tokens(inputs: Inputs, begun: Sequence[int], tokens: Int[Tensor, "row po
     prompt_mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).repeat_interleave(repeats, 0)
     going = ~ends.ended[:, :fed_steps]
     fed = Inputs({"input_ids": tokens[:, :-1], "attention_mask": torch.cat([prompt_mask, going.long()], 1)})
-    fed.images = inputs.images
+    fed.images, fed.contents = inputs.images, [row for row in inputs.contents for _ in range(repeats)]
     fed.reply_lengths = [begun[row // repeats] + new for row, new in enumerate(going.sum(1).tolist())]
     return fed

@@ -4,6 +4,7 @@ No processor's rules are restated here. Test pictures of the photo's size go thr
 """
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,14 @@ from jaxtyping import Bool, Float
 from PIL import Image
 from torch import Tensor
 
+from ictlens.core.errors import InputError
 from ictlens.core.images import Box, ImageLike, open_image, painted
+from ictlens.models.contents import Visual
 from ictlens.models.inputs import Prompter
+
+_KEPT_SIZES = 256
+_RAMP_ERROR = 1 / 1000
+"""How far a token's measured edge may be from its true one, as a share of the photo's side."""
 
 
 class Geometry:
@@ -111,3 +118,49 @@ def covered(tokens: Float[Tensor, "token 4"], boxes: Iterable[Box]) -> Float[Ten
         start, end = tokens[:, axis, None], tokens[:, axis + 2, None]
         overlaps.append((ends.minimum(end) - starts.maximum(start)).clamp_min(0) / (end - start))
     return ((overlaps[0] @ (inside[0].T @ inside[1]).clamp_max(1)) * overlaps[1]).sum(1).nan_to_num()
+
+
+def boxes_for(prompter: Prompter, core: Any, size: tuple[int, int]) -> Float[Tensor, "image_token 4"]:
+    """`token_boxes` for any photo of one size. They are slow to measure, so they are kept for each size and setting."""
+    processor, kept = prompter.processor, prompter.kept_boxes
+    settings = [value for value in vars(processor).values() if isinstance(value, int | str)]
+    key = size, prompter.tiling, prompter.pad, prompter.among_others, repr([vars(processor.image_processor), settings])
+    if (boxes := kept.pop(key, None)) is None:
+        boxes = token_boxes(prompter, core, Image.new("RGB", size))
+    kept[key] = boxes
+    for oldest in list(kept)[:-_KEPT_SIZES]:
+        kept.pop(oldest, None)
+    return boxes.clone()
+
+
+def boxes_of(visual: Visual, core: Any) -> Float[Tensor, "token 4"]:
+    """The rectangle under each token of an image or a video in a prompt, on the CPU."""
+    prompter, (width, height) = visual.prompter, visual.picture.size
+    if visual.grid is None:
+        alone = not (visual.among_others and prompter.family.tiles_lone_images)
+        boxes = boxes_for(prompter if alone else replace(prompter, among_others=True), core, (width, height))
+        if len(boxes) != visual.n_tokens:
+            raise InputError("the image processor's settings have changed since; prepare these inputs again")
+        return boxes
+    if prompter.processor.video_processor.do_center_crop:
+        raise InputError("this video processor crops its frames, so its tokens' rectangles are not known")
+    frames, rows, cols = visual.grid
+    y, x = torch.cartesian_prod(torch.arange(rows, device="cpu"), torch.arange(cols, device="cpu")).T
+    cells = torch.stack([x, y, x + 1, y + 1], 1) * torch.tensor([width / cols, height / rows] * 2, device="cpu")
+    cells = cells.repeat(-(-visual.n_frames // frames), 1)
+    return torch.cat([cells, cells.new_full((visual.n_tokens - len(cells), 4), torch.nan)])
+
+
+def overlapping(tokens: Float[Tensor, "token 4"], boxes: Iterable[Box], size: tuple[int, int]) -> Bool[Tensor, "token"]:
+    """Which tokens' rectangles reach into any of the boxes on a photo, by more than they may be mismeasured."""
+    cores = []
+    for box in boxes:
+        spans = []
+        for start, stop, side in zip(box[:2], box[2:], size, strict=True):
+            start, stop, error = max(start, 0), min(stop, side), _RAMP_ERROR * side
+            margin = min(error, 0.49 * (stop - start))  # a thin box keeps its middle
+            # The outermost tokens may be measured to end short of the photo's edge.
+            spans += [(min(start + margin, side - error), max(stop - margin, error))] if start < stop else []
+        if len(spans) == 2:
+            cores.append(Box(spans[0][0], spans[1][0], spans[0][1], spans[1][1]))
+    return covered(tokens, cores) > 0

@@ -1,10 +1,9 @@
 """From prompts and images to what a model takes."""
 
 import json
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,18 @@ from PIL import Image
 from torch import Tensor
 from transformers import BatchFeature
 
-from ictlens.core.errors import InputError
-from ictlens.core.images import ImageLike, open_image
+from ictlens.core.errors import InputError, first_line
+from ictlens.core.images import ImageLike
+from ictlens.models.contents import Content, Visual, contents_of, note_contents
 from ictlens.models.families import Family
+from ictlens.models.messages import Conversation, Messages, asking, conversations, files_among
 from ictlens.models.template import Template
+from ictlens.models.videos import FEWER_FRAMES, Clip, VideoLike, open_video
 
-type Prompts = str | Sequence[str] | Mapping[str, Any] | Tensor
-"""A prompt, a list of prompts, a processor's output (used as it is), or token ids."""
+type Prompts = str | Messages | Sequence[str | Messages] | Mapping[str, Any] | Tensor
+"""A prompt or a conversation, a list of those, a processor's output (used as it is), or token ids."""
 
+type Systems = str | Sequence[str | None]
 type Replies = str | Sequence[str]
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
@@ -39,6 +42,26 @@ class Inputs(BatchFeature):
     images: Sequence[Path] = ()
     """The image files that it was made from."""
     _replies: tuple[torch.Size | None, Sequence[int] | None] = None, None
+    _contents: Sequence[Content] = ()
+
+    @property
+    def contents(self) -> Sequence[Content]:
+        """What each row was made from. It is empty if that is not known."""
+        return self._contents
+
+    @contents.setter
+    def contents(self, contents: Sequence[Content]) -> None:
+        rows = self.shape[0]
+        self._contents = tuple(contents) * rows if len(contents) == 1 else contents if len(contents) == rows else ()
+        note_contents(self, self._contents)
+
+    @property
+    def pictures(self) -> list[list[Image.Image]]:
+        """For each row, the upright images that it shows, in order; for a video, its first frame.
+
+        The list is empty for a processor's own output. Pixels that were changed since, as by noise, do not show.
+        """
+        return [[visual.picture for visual in row.visuals] for row in self.contents]
 
     @property
     def reply_lengths(self) -> Sequence[int] | None:
@@ -57,6 +80,7 @@ class Inputs(BatchFeature):
         """A copy with some of its tensors replaced."""
         other = Inputs({**self, **values})
         other.reply_lengths, other.images = self.reply_lengths, self.images
+        other.contents = contents_of(values) or self.contents  # pixels that were prepared elsewhere bring their own
         return other
 
     @property
@@ -83,6 +107,10 @@ class Prompter:
     template: Template
     tiling: bool | None = None
     pad: bool | None = None
+    among_others: bool = False
+    """Whether `pixels` prepares an image as one of several in a prompt, which LLaVA-OneVision does not tile."""
+    kept_boxes: dict[Any, Tensor] = field(default_factory=dict, compare=False, repr=False)
+    """For `geometry.boxes_for`."""
 
     def __post_init__(self) -> None:
         if self.tiling is False and self.family.always_tiles:
@@ -127,30 +155,45 @@ class Prompter:
         """The chat template around a prompt, up to where the model speaks, then the start of a reply."""
         if not isinstance(prompt, str):
             raise InputError(f"a prompt is a string, not a {type(prompt).__name__}")
-        if len(prompt) > _MAX_CHARS_PER_TOKEN * self.n_ctx:
-            raise InputError(f"a prompt of {len(prompt):,} characters is over the limit of {self.n_ctx:,} tokens")
-        if self.processor.image_token in prompt:
-            raise InputError(
-                f"the prompt holds {self.processor.image_token}, which the chat template adds itself; "
-                f"pass the bare question with image=, or the processor's own output"
-            )
+        text = self._text(Conversation([asking(prompt, n_images)]))
+        if not reply or self.template.is_applied(prompt):
+            return text
+        return text + ("" if text[-1].isspace() or reply[0].isspace() else " ") + reply
+
+    def _text(self, conversation: Conversation) -> str:
+        """A conversation in the chat template. A lone text that has the template already is left as it is."""
+        texts = [part["text"] for part in conversation.parts("text")]
+        if (length := sum(map(len, texts))) > _MAX_CHARS_PER_TOKEN * self.n_ctx:
+            raise InputError(f"a prompt of {length:,} characters is over the limit of {self.n_ctx:,} tokens")
+        for kind in ("image", "video"):
+            if (token := getattr(self.processor, f"{kind}_token", None)) and any(token in text for text in texts):
+                raise InputError(
+                    f"the prompt holds {token}, which the chat template adds itself; "
+                    f"pass the bare question with {kind}=, or the processor's own output"
+                )
         if not self.processor.chat_template:
             raise InputError("the processor has no chat template; pass its own output in place of a prompt")
-        if self.template.is_applied(prompt):
-            if n_images:
+        if self._is_templated(conversation):
+            if conversation.parts("image") or conversation.parts("video"):
                 raise InputError("the prompt has the chat template but no place for an image; pass the bare question")
-            return prompt
-        content = [*[{"type": "image"}] * n_images, {"type": "text", "text": prompt}]
-        text = self.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
-        return text + (" " if reply and not (text[-1].isspace() or reply[0].isspace()) else "") + reply
+            if conversation.system:
+                raise InputError("the prompt has the chat template but no place for a system text; pass it bare")
+            return str(texts[0])
+        if len(conversation.prompt.messages) > 1 and not self.template.has_turns:
+            raise InputError("this model's prompts have no roles, so no system text or earlier turns; pass one prompt")
+        return conversation.rendered(self.processor)
+
+    def _is_templated(self, conversation: Conversation) -> bool:
+        texts = conversation.parts("text")
+        return len(texts) == 1 + bool(conversation.system) and self.template.is_applied(texts[-1]["text"])
 
     def text_options(self, text: str) -> dict[str, bool]:
         """A template that writes the start token itself must not get a second one."""
         start = self.tokenizer.bos_token
         return {"add_special_tokens": not (start and text.startswith(start))}
 
-    def process(self, texts: list[str], images: list[list[Image.Image]]) -> Inputs:
-        """Templated texts with each one's images, padded on the left."""
+    def process(self, texts: list[str], images: Sequence[Sequence[Image.Image]], **more: Any) -> Inputs:
+        """Templated texts with each one's images, padded on the left. `more` goes to the processor."""
         start = self.tokenizer.bos_token
         if len({self.text_options(text)["add_special_tokens"] for text in texts}) > 1:  # some came with a template
             adds = self.tokenizer.bos_token_id in self.tokenizer.encode("")
@@ -161,30 +204,95 @@ class Prompter:
         if any(images):
             options |= {"images": [list(map(self._squared, row)) for row in images], **self._image_options()}
         padding = {"padding": True, "padding_side": "left"} if len(texts) > 1 else {}
-        return Inputs(dict(self.processor(text=texts, return_tensors="pt", **padding, **options)))
+        return Inputs(dict(self.processor(text=texts, return_tensors="pt", **padding, **options, **more)))
 
     def pixels(self, image: Image.Image) -> Mapping[str, Tensor]:
         """One image through the image processor alone."""
-        return self.processor.image_processor([self._squared(image)], return_tensors="pt", **self._image_options())
+        images: list[Any] = [[image, image]] if self.among_others else [self._squared(image)]
+        pixels = self.processor.image_processor(images, return_tensors="pt", **self._image_options())
+        return {name: value[:1] for name, value in pixels.items()} if self.among_others else pixels
 
-    def __call__(self, prompts: Prompts, image: ImageLike = None, reply: Replies | None = None) -> Inputs:
+    def __call__(
+        self,
+        prompts: Prompts,
+        image: ImageLike = None,
+        reply: Replies | None = None,
+        *,
+        video: VideoLike = None,
+        system: Systems | None = None,
+    ) -> Inputs:
         """Checked inputs for the model, on the CPU unless they came from elsewhere."""
+        if isinstance(prompts, Mapping) and "role" in prompts:
+            prompts = [prompts]
+        if isinstance(prompts, Mapping | Tensor) and system is not None:
+            raise InputError("these inputs are tokens already; give system= where they are made, as to model.prepare")
         if isinstance(prompts, Mapping):
-            if image is not None:
-                raise InputError("a processor's output already holds its images; leave out image=")
-            inputs = prompts.changed({}) if isinstance(prompts, Inputs) else Inputs(dict(prompts))
+            if image is not None or video is not None:
+                raise InputError("a processor's output already holds its images; leave out image= and video=")
+            inputs = prompts if isinstance(prompts, Inputs) else Inputs(dict(prompts))
+            self._check(inputs)
+            inputs = inputs.changed({} if inputs.contents else inputs)
         elif isinstance(prompts, Tensor):
-            inputs = self._from_tokens(torch.atleast_2d(prompts), image)
+            self._check(inputs := self._from_tokens(torch.atleast_2d(prompts), image, video))
         else:
-            texts: list[Any] = list(prompts) if isinstance(prompts, list | tuple) else [prompts]
-            images = _images_per_prompt(image, len(texts), one_prompt=isinstance(prompts, str))
-            inputs = self.process([self.chat(text, len(row)) for text, row in zip(texts, images, strict=True)], images)
-            inputs.reply_lengths = None if any(map(self.template.is_applied, texts)) else [0] * len(texts)
-        inputs.images = inputs.images or tuple(_files(image))
-        self._check(inputs)
+            self._check(inputs := self._from_chats(conversations(prompts, image, video, system, self._open_video)))
+            inputs.images = (*inputs.images, *files_among(image))
         if reply is not None:
             self._check(inputs := self._with_replies(inputs, reply))
         return inputs
+
+    def _open_video(self, video: VideoLike) -> Clip:
+        if getattr(self.processor, "video_processor", None) is None:
+            raise InputError(f"{self.family.name} takes no video; pass some of its frames as a list in image=")
+        return open_video(video, self.processor.video_processor, samples_files=self.family.samples_video)
+
+    def _from_chats(self, chats: list[Conversation]) -> Inputs:
+        texts, images = list(map(self._text, chats)), [chat.images for chat in chats]
+        clips = [clip for chat in chats for clip in chat.videos]
+        more: dict[str, Any] = {"return_text_replacement_offsets": True} if clips or any(images) else {}
+        if clips:
+            if any(images) and not self.family.mixes_video:
+                raise InputError(f"{self.family.name} cannot take images and video at once; pass frames as images")
+            frames, metadata = map(list, zip(*clips, strict=True))
+            more |= {"videos": frames, "video_metadata": metadata, "do_sample_frames": False}
+        try:
+            inputs = self.process(texts, images, **more)
+        except (ValueError, RuntimeError) as error:
+            advice = "; give videos of 2 frames or more, and of one length" if clips else ""
+            raise InputError(f"{self.family.name}'s processor refuses this: {first_line(error)}{advice}") from error
+        self.check_length(inputs.shape[1], f"; {FEWER_FRAMES}" if clips else "")
+        inputs.contents = self._contents(chats, inputs.pop("text_replacement_offsets", None), inputs)
+        inputs.images = tuple(file for chat in chats for file in chat.files)
+        if not any(map(self._is_templated, chats)):
+            inputs.reply_lengths = [self._begun(chat, text) for chat, text in zip(chats, texts, strict=True)]
+        return inputs
+
+    def _contents(self, chats: list[Conversation], placed: Any, inputs: Inputs) -> list[Content]:
+        """`placed` is the processor's account of the text that it put in the place of each image and video."""
+        tokens = self.tokenizer.convert_ids_to_tokens(list(self.template.visual_tokens))
+        contents, n_videos = [], 0
+        for row, chat in enumerate(chats):
+            images, clips, visuals = iter(chat.images), iter(chat.videos), []
+            for place in placed[row] if placed else ():
+                count = sum(map(place["replacement"].count, set(filter(None, tokens))))
+                if place["type"] == "image":
+                    visuals.append(Visual(self, next(images), count, among_others=len(chat.images) > 1))
+                else:
+                    frames = next(clips).frames
+                    grid = self.family.video_grid(inputs, n_videos, len(frames), count, self.processor.video_processor)
+                    visuals.append(Visual(self, Image.fromarray(frames[0]), count, n_frames=len(frames), grid=grid))
+                    n_videos += 1
+            contents.append(Content(tuple(visuals), chat.system))
+        return contents
+
+    def _begun(self, chat: Conversation, text: str) -> int:
+        """How many tokens a conversation's last turn adds, if that is a reply."""
+        if not chat.has_reply:
+            return 0
+        if any(part["type"] != "text" for part in chat.messages[-1]["content"]):
+            raise InputError("a last turn of the assistant's is a reply to continue, and holds text alone")
+        whole, prompt = self.tokenizer([text, chat.prompt.rendered(self.processor)], verbose=False)["input_ids"]
+        return max(0, len(whole) - len(prompt))
 
     def reply_tokens(self, reply: str) -> list[int]:
         """The tokens of a reply, as they would follow a prompt."""
@@ -208,8 +316,8 @@ class Prompter:
         if len(replies) != len(ids) or not all(isinstance(each, str) for each in replies):
             raise InputError(f"reply= takes one text for all prompts, or a list of {len(ids)} texts")
         tokens = list(map(self.reply_tokens, replies))
-        if any(self.image_token in row for row in tokens):
-            raise InputError(f"a reply cannot hold {self.processor.image_token}, which stands for an image's features")
+        if held := [token for row in tokens for token in row if token in self.template.visual_tokens]:
+            raise InputError(f"a reply cannot hold {self.tokenizer.decode(held[:1])}, which stands for image features")
         width, pad = max(map(len, tokens)), self.tokenizer.pad_token_id or 0
         more = ids.new_tensor([row + [pad] * (width - len(row)) for row in tokens])
         real = ids.new_tensor([[1] * len(row) + [0] * (width - len(row)) for row in tokens])
@@ -219,13 +327,20 @@ class Prompter:
         longer.reply_lengths = [had + len(row) for had, row in zip(self.reply_lengths(inputs), tokens, strict=True)]
         return left_padded(longer)
 
-    def _from_tokens(self, tokens: Tensor, image: ImageLike) -> Inputs:
-        inputs = self([""] * len(tokens), image)
+    def _from_tokens(self, tokens: Tensor, image: ImageLike, video: VideoLike) -> Inputs:
+        if image is not None and video is not None:
+            raise InputError("token ids take image= or video=, not both; pass what model.prepare gives")
+        inputs = self([""] * len(tokens), image, video=video)
         inputs.reply_lengths = None
-        is_image = tokens == self.image_token
-        if image is not None and is_image.sum() != (made := (inputs["input_ids"] == self.image_token).sum()):
-            raise InputError(f"the tokens have room for {is_image.sum()} image tokens, but the images make {made}")
-        return inputs.changed({name: is_image.long() for name in TOKEN_TYPES if name in inputs} | self.masked(tokens))
+        inputs.contents = [row._replace(system=None) for row in inputs.contents]
+        types, own = self._types(tokens), self._types(inputs["input_ids"])
+        if own.any() and (room := types.count_nonzero()) != (made := own.count_nonzero()).item():
+            raise InputError(f"the tokens have room for {room} image tokens, but the images make {made}")
+        return inputs.changed({name: types for name in TOKEN_TYPES if name in inputs} | self.masked(tokens))
+
+    def _types(self, ids: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+        """0 for text, 1 for an image's tokens and 2 for a video's, if it has tokens of its own."""
+        return torch.where(ids == self.image_token, 1, 2 * (ids == self.template.visual_tokens[-1]))
 
     def masked(self, tokens: Int[Tensor, "batch pos"]) -> dict[str, Tensor]:
         """Bare token ids with an attention mask, in which pad tokens at either end of a row are padding."""
@@ -234,44 +349,25 @@ class Prompter:
         inside = (real.cumsum(1) > 0) & (real.flip(1).cumsum(1).flip(1) > 0)
         return {"input_ids": tokens, "attention_mask": inside.long()}
 
-    def check_length(self, n_tokens: int) -> None:
+    def check_length(self, n_tokens: int, advice: str = "") -> None:
         if n_tokens > self.n_ctx:
-            raise InputError(f"a prompt of {n_tokens:,} tokens is over this model's limit of {self.n_ctx:,}")
+            raise InputError(f"a prompt of {n_tokens:,} tokens is over this model's limit of {self.n_ctx:,}{advice}")
 
     def _check(self, inputs: Inputs) -> None:
         ids = inputs.get("input_ids")
         if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.is_floating_point():
             raise InputError("inputs need input_ids as a [batch, pos] tensor; pass return_tensors='pt'")
         self.check_length(ids.shape[1])
-        has_tokens, has_pixels = bool((ids == self.image_token).any()), inputs.get("pixel_values") is not None
-        if has_tokens and not has_pixels:
-            raise InputError("the input has image tokens but no pixels; pass the image too")
-        if has_pixels and not has_tokens:
-            raise InputError("the input has pixels but no image tokens; put the text through the chat template")
-        for name in self.family.needs if has_pixels else ():
-            if name not in inputs:
-                raise InputError(f"{self.family.name} needs {name} with an image; pass all the processor's output")
-
-
-def _files(image: ImageLike) -> Iterator[Path]:
-    """The files among the images, those that a PIL image was opened from included."""
-    if isinstance(image, list | tuple):
-        yield from (file for each in image for file in _files(each))
-    elif name := image if isinstance(image, str | os.PathLike) else getattr(image, "filename", None):
-        yield Path(name).absolute()
-
-
-def _images_per_prompt(image: ImageLike, n_prompts: int, *, one_prompt: bool) -> list[list[Image.Image]]:
-    def opened(item: ImageLike) -> list[Image.Image]:
-        return [open_image(one) for one in (item if isinstance(item, list | tuple) else [item]) if one is not None]
-
-    if not n_prompts:
-        raise InputError("the list of prompts is empty")
-    if one_prompt or not isinstance(image, list | tuple):
-        return [opened(image)] * n_prompts
-    if len(image) != n_prompts:
-        raise InputError(f"{len(image)} images for {n_prompts} prompts; give one for all, or one entry for each")
-    return [opened(item) for item in image]
+        types = self._types(ids)
+        for number, (kind, pixels) in enumerate((("image", "pixel_values"), ("video", "pixel_values_videos")), 1):
+            has_tokens, has_pixels = bool((types == number).any()), inputs.get(pixels) is not None
+            if has_tokens and not has_pixels:
+                raise InputError(f"the input has {kind} tokens but no pixels; pass the {kind} too")
+            if has_pixels and not has_tokens:
+                raise InputError(f"the input has pixels but no {kind} tokens; put the text through the chat template")
+            for name in self.family.needs if has_pixels else ():
+                if name not in inputs:
+                    raise InputError(f"{self.family.name} needs {name} with an image; pass all the processor's output")
 
 
 def left_padded(inputs: Inputs) -> Inputs:

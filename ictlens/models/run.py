@@ -1,10 +1,10 @@
 """Following the passes of a Hugging Face model while it has hooks, whoever starts them."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, update_wrapper
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +14,7 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from ictlens.core.errors import InputError
+from ictlens.models.contents import Content, contents_of
 from ictlens.models.eager import uncompiled
 from ictlens.models.parts import Parts
 from ictlens.models.positions import UNKNOWN, Positions, TokenRows, locate
@@ -46,6 +47,7 @@ class _History:
     ids: Int[Tensor, "batch pos"]
     spans: Int[Tensor, "batch 3"]
     of_prompt: bool
+    contents: Sequence[Content]
 
 
 @dataclass
@@ -72,35 +74,33 @@ class Pass:
     def positions(self, count: int | None, device: torch.device) -> Positions:
         """Masks of the last `count` tokens, or of all."""
         if (count, device) not in self._positions:
-            self._positions[count, device] = Positions(self.rows, count, device)
+            self._positions[count, device] = Positions(self.rows, count, device, of_pass=True)
         return self._positions[count, device]
 
 
 class _Following:
-    """Stands in for a model's `generate` to note its prompt: without a KV cache, no pass shows where a reply began."""
+    """Stands in for a method of a model, and calls it inside a context that is made from its arguments."""
 
-    def __init__(self, run: Run, model: Any) -> None:
-        update_wrapper(self, model.generate, updated=())
-        self._run, self._model, self._active = run, model, True
-        self._generate, self._replaced = model.generate, vars(model).get("generate")
+    def __init__(self, model: Any, name: str, around: Callable[..., AbstractContextManager[Any]]) -> None:
+        update_wrapper(self, getattr(model, name), updated=())
+        self._model, self._name, self._around, self._active = model, name, around, True
+        self._method, self._replaced = getattr(model, name), vars(model).get(name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-        if not self._active or ids is None or _PROMPT.get() is not None:
-            return self._generate(*args, **kwargs)
-        with _PROMPT.set(self._run.rows({"input_ids": ids, "attention_mask": kwargs.get("attention_mask")})):
-            return self._generate(*args, **kwargs)
+        with self._around(ids, kwargs) if self._active and ids is not None else nullcontext():
+            return self._method(*args, **kwargs)
 
     def __enter__(self) -> None:
-        self._model.generate = self
+        setattr(self._model, self._name, self)
 
     def __exit__(self, *_: Any) -> None:
         self._active = False
         # Two wrappers of one model may let go in either order.
-        while isinstance(top := vars(self._model).get("generate"), _Following) and not top._active:
-            del self._model.generate
+        while isinstance(top := vars(self._model).get(self._name), _Following) and not top._active:
+            delattr(self._model, self._name)
             if top._replaced:
-                self._model.generate = top._replaced
+                setattr(self._model, self._name, top._replaced)
 
 
 class Run:
@@ -117,8 +117,19 @@ class Run:
 
     def rows(self, inputs: Mapping[str, Any]) -> TokenRows:
         """The tokens of a model's inputs."""
-        find = partial(locate, self._template, reply_lengths=getattr(inputs, "reply_lengths", None))
-        return TokenRows(self._parts, inputs["input_ids"], inputs.get("attention_mask"), find)
+        find = partial(locate, reply_lengths=getattr(inputs, "reply_lengths", None))
+        ids, mask = inputs["input_ids"], inputs.get("attention_mask")
+        return TokenRows(self._parts, self._template, ids, mask, find, contents_of(inputs))
+
+    def _generating(self, ids: Tensor, options: Mapping[str, Any]) -> AbstractContextManager[Any]:
+        """Note the prompt of a `generate`: without a KV cache, no pass shows where a reply began."""
+        return _PROMPT.set(_PROMPT.get() or self.rows({**options, "input_ids": ids}))
+
+    @contextmanager
+    def _stepping(self, ids: Tensor, _: Any) -> Iterator[None]:
+        """Note the tokens before a step of `generate`: beams swap their pasts, which the step's own pass cannot see."""
+        self._thread.so_far = ids
+        yield
 
     @contextmanager
     def driving(self, inputs: Mapping[str, Any] | None = None, *, checked: bool = False) -> Iterator[None]:
@@ -146,7 +157,7 @@ class Run:
     def unseen(self, batch: int, count: int, device: torch.device) -> Pass:
         """A pass of which only the size is known."""
         ids = torch.full((batch, count), UNKNOWN, device=device)
-        return Pass(TokenRows(self._parts, ids, None, partial(locate, self._template)), 0)
+        return Pass(TokenRows(self._parts, self._template, ids, None, locate), 0)
 
     def update(self) -> None:
         """Attach to the model if any point is in use, and leave it as it was if none is."""
@@ -157,13 +168,15 @@ class Run:
                 stack.enter_context(core.register_forward_pre_hook(self._begin, with_kwargs=True))
                 stack.enter_context(core.register_forward_hook(self._remember))
                 stack.enter_context(full.register_forward_hook(self._end))
-                stack.enter_context(_Following(self, full))
+                stack.enter_context(_Following(full, "generate", self._generating))
+                stack.enter_context(_Following(full, "prepare_inputs_for_generation", self._stepping))
                 self._module_ids, self._attached = list(map(id, full.modules())), stack.pop_all()
         elif not self.points and self._attached is not None:
             attached, self._attached, self._thread.current = self._attached, None, None
             attached.close()
 
     def _begin(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        so_far, self._thread.so_far = getattr(self._thread, "so_far", None), None
         if self.quiet:
             return
         ids, cache = args[0] if args else kwargs.get("input_ids"), kwargs.get("past_key_values")
@@ -171,13 +184,18 @@ class Run:
             embeds = kwargs["inputs_embeds"]
             ids = torch.full(embeds.shape[:2], UNKNOWN, device=embeds.device)
         past = 0 if cache is None else int(cache.get_seq_length())
-        self._thread.current = self._pass(ids, kwargs.get("attention_mask"), past, getattr(cache, _HISTORY, None))
+        history = getattr(cache, _HISTORY, None)
+        if history and so_far is not None and so_far.shape == (len(ids), past + ids.shape[1]):
+            history = replace(history, ids=so_far)
+        self._thread.current = self._pass(ids, kwargs, past, history)
         if not past:
             self._follow_changes()
 
-    def _pass(self, ids: Int[Tensor, "batch new"], mask: Any, past: int, history: _History | None) -> Pass:
+    def _pass(
+        self, ids: Int[Tensor, "batch new"], given: Mapping[str, Any], past: int, history: _History | None
+    ) -> Pass:
         outer, prompt = (self.current, None) if FIRING.get() else (None, _PROMPT.get())
-        new = ids.shape[1]
+        new, mask = ids.shape[1], given.get("attention_mask")
         if history and not (past and history.ids.shape[1] >= past and len(ids) % len(history.ids) == 0):
             history = None
         if prompt and len(ids) % len(prompt.ids):
@@ -197,15 +215,15 @@ class Run:
                 return _stretched(prompt.spans, len(ids)).to(ids.device)
             if is_step:  # part of the reply, whether or not the prompt had a template
                 earlier = history.spans if history else ids.new_tensor([[0, 0, past - 1]])
-                return locate(self._template, rows, otherwise=_stretched(earlier, len(ids)))
-            return locate(self._template, rows)
+                return locate(rows, otherwise=_stretched(earlier, len(ids)))
+            return locate(rows)
 
         if not (isinstance(mask, Tensor) and mask.shape == ids.shape):  # a static cache's mask has four axes
             mask = None if prompt is None else _stretched(prompt.real, len(ids))
             mask = None if mask is None else nn.functional.pad(mask, (0, ids.shape[1] - mask.shape[1]), value=True)
-        return Pass(
-            TokenRows(self._parts, ids, mask, spans), past, is_step, set(self.points), prompt is not None, outer
-        )
+        contents = source.contents if (source := prompt or history) else contents_of(given)
+        rows = TokenRows(self._parts, self._template, ids, mask, spans, contents)
+        return Pass(rows, past, is_step, set(self.points), prompt is not None, outer)
 
     def _follow_changes(self) -> None:
         """Before a prompt: the model may have got an adapter, other weights or checkpointing since it got its hooks."""
@@ -226,7 +244,7 @@ class Run:
     def _remember(self, _: nn.Module, args: Any, output: Any) -> None:
         cache, now = getattr(output, "past_key_values", None), self.current
         if cache is not None and now and not self.quiet:
-            setattr(cache, _HISTORY, _History(now.rows.ids, now.rows.spans, now.of_prompt))
+            setattr(cache, _HISTORY, _History(now.rows.ids, now.rows.spans, now.of_prompt, now.rows.contents))
 
     def _end(self, *_: Any) -> None:
         self.finish()

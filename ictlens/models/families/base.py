@@ -3,12 +3,20 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxtyping import Float
 from torch import Tensor
 
 from ictlens.core.errors import InputError
+
+
+class VideoGrid(NamedTuple):
+    """Each `frames` frames of a video become `rows` x `cols` tokens."""
+
+    frames: int
+    rows: int
+    cols: int
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,12 @@ class Family:
     """Its switch for padding an image to a square in place of cropping it."""
     needs: tuple[str, ...] = ()
     """Inputs that mark image tokens, without which the model would run wrongly and say nothing."""
+    samples_video: bool = False
+    """Whether its processor's `apply_chat_template` always samples the frames of a file."""
+    mixes_video: bool = True
+    """Whether one batch may hold both images and video."""
+    tiles_lone_images: bool = False
+    """Whether it tiles an image only if that is the only one in its prompt."""
 
     def each_image(self, arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
         """The tower's arguments for a batch, cut into those of each image or tile; left whole if they cannot be."""
@@ -58,3 +72,10 @@ class Family:
     ) -> Float[Tensor, "token value"]:
         """Values per grid cell, in the order of the image tokens; NaN for a token that shows no pixels."""
         return cells.flatten(0, 1)
+
+    def video_grid(
+        self, inputs: Mapping[str, Any], number: int, n_frames: int, n_tokens: int, video_processor: Any
+    ) -> VideoGrid:
+        """How the tokens of a batch's video are laid out. Any that are left over show no pixels."""
+        side = math.isqrt(n_tokens // n_frames)
+        return VideoGrid(1, side, side)

@@ -8,7 +8,7 @@ from einops import rearrange, repeat
 from jaxtyping import Float
 from torch import Tensor
 
-from ictlens.models.families.base import Family
+from ictlens.models.families.base import Family, VideoGrid
 
 # A token is m x m patches of p x p pixels. A still image is repeated over t video frames.
 _PATCHES = "(rows cols m1 m2) (c t p1 p2)"
@@ -43,3 +43,9 @@ class Patched(Family):
         vision = core.config.vision_config
         side = vision.patch_size * vision.spatial_merge_size
         return views.shape[-2] // side, views.shape[-1] // side
+
+    def video_grid(
+        self, inputs: Mapping[str, Any], number: int, n_frames: int, n_tokens: int, video_processor: Any
+    ) -> VideoGrid:
+        _, rows, cols = (inputs["video_grid_thw"][number] // video_processor.merge_size).tolist()
+        return VideoGrid(video_processor.temporal_patch_size, rows, cols)

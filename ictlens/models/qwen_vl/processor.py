@@ -30,9 +30,10 @@ _CHAT = (
 )
 # A prompt that ends in a colon, like "Describe the image in English:", is continued as it stands.
 _BASE = (
-    "{% for message in messages %}" + _PARTS + "{% for part in parts %}"
+    "{% for message in messages %}" + _PARTS + "{% if message.role == 'assistant' %}{{ ' ' }}{% endif %}"
+    "{% set answered = message.role == 'user' and (add_generation_prompt or not loop.last) %}{% for part in parts %}"
     "{% if part.type == 'image' %}<img><imgpad></img>{% else %}{{ part.text }}"
-    "{% if add_generation_prompt and loop.last and not part.text.endswith(':') %} Answer:{% endif %}{% endif %}"
+    "{% if answered and loop.last and not part.text.endswith(':') %} Answer:{% endif %}{% endif %}"
     "{% endfor %}{% endfor %}"
 )
 
