@@ -1,8 +1,6 @@
 """Where in a photo each head looks, from a word of a prompt or from its last token."""
 
-import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -10,6 +8,7 @@ from torch import Tensor
 
 from ictlens.core.errors import InputError
 lazy from ictlens.engine.scene import Scene
+lazy from ictlens.models.template import Template
 
 
 def attention_from(
@@ -23,10 +22,12 @@ def attention_from(
     """
     path, is_image = scene.path, scene.is_image.cpu()
     suffixes = [path.suffix(prompt) for prompt in prompts]
-    for index, (prompt, word) in enumerate(zip(prompts, words, strict=True) if words else ()):
-        if word not in prompt:
-            raise InputError(f"{word!r} is not in the prompt {prompt!r}, so attention cannot be read from it")
-        suffixes[index] = suffixes[index][: word_end(path.prompter.tokenizer, suffixes[index], word) + 1]
+    if words is not None:
+        template, ids = path.prompter.template, scene.inputs["input_ids"][0].tolist()
+        suffixes = [
+            suffix[: word_end(template, [*ids, *suffix], word, len(ids)) + 1 - len(ids)]
+            for suffix, word in zip(suffixes, words, strict=True)
+        ]
     names = [block.attn.hook_pattern.name for block in path.model.blocks]
 
     def read() -> list[Tensor]:
@@ -38,10 +39,9 @@ def attention_from(
     return torch.cat(path.within_memory(read))[..., is_image]
 
 
-def word_end(tokenizer: Any, ids: Sequence[int], word: str) -> int:
-    """The place among `ids` of the token that completes a word: where it first stands alone, or else within another."""
-    text, pattern = tokenizer.decode(ids), re.escape(word.strip())
-    found = re.search(rf"(?<!\w){pattern}(?!\w)", text) or re.search(pattern, text)
-    if not (found and pattern):
-        raise InputError(f"{word!r} is not in the prompt; give a word as it is written there")
-    return next(end for end in range(len(ids)) if tokenizer.decode(ids[: end + 1]).startswith(text[: found.end()]))
+def word_end(template: Template, ids: Sequence[int], word: str, start: int) -> int:
+    """The position of a word's last token, where it first stands from `start` on, found as `Positions.word` does."""
+    places = template.occurrences(ids, word, ()) if word.strip() else []
+    if not (ends := [each[-1] for each in places if each[-1] >= start]):
+        raise InputError(f"{word!r} is not in the prompt as a whole word, so attention cannot be read from it")
+    return ends[0]

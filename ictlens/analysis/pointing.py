@@ -20,7 +20,7 @@ from ictlens.core.progress import track
 from ictlens.core.resampling import FEWEST_IMAGES, resamples
 from ictlens.data.photos import Photo, located
 lazy from ictlens.engine.scene import Scene
-lazy from ictlens.models.geometry import covered
+lazy from ictlens.models.geometry import covered, overlapping
 lazy from ictlens.models.hooked import HookedLVLM
 lazy from ictlens.tasks.pope import ask_about
 
@@ -124,15 +124,15 @@ def pointing_heads(
             scene = Scene(path, photo.image, seed=0)
         tokens = model.image_token_boxes(scene.image)
         shows = ~tokens.isnan().any(1)
-        inside = {name: part for name in names if (part := covered(tokens[shows], photo.objects[name])).any()}
-        if not inside:
+        seen = [name for name in names if overlapping(tokens, photo.objects[name], scene.image.size).any()]
+        if not seen:
             continue
-        prompts = list(map(question or ask_about, inside))
-        weights = attention_from(scene, prompts, list(inside) if at == "word" else None)[..., shows]
-        parts = torch.stack(list(inside.values()))
+        prompts = list(map(question or ask_about, seen))
+        weights = attention_from(scene, prompts, seen if at == "word" else None)[..., shows]
+        parts = torch.stack([covered(tokens[shows], photo.objects[name]) for name in seen])
         shares.append((weights * parts[:, None, None]).sum(-1) / weights.sum(-1).clamp_min(1e-30))
         areas.append(parts.mean(1))
-        asked += [(photo.image.resolve(), name) for name in inside]
+        asked += [(photo.image.resolve(), name) for name in seen]
 
     size = f" that cover at most {100 * max_area:g}% of their photo" * (max_area < 1)
     if not asked:

@@ -7,7 +7,7 @@ from ictlens.analysis.effects import HeadEffects
 from ictlens.analysis.results import Effects
 from ictlens.core.errors import InputError
 from ictlens.viz.curves import Curve, curves, mark_band, mark_level
-from ictlens.viz.grids import PATCHING_ALL, change_grid, interval_texts, patching_all
+from ictlens.viz.grids import PATCHING_ALL, change_grid, head_rows, interval_texts, patching_all
 from ictlens.viz.heads import head_heatmap
 from ictlens.viz.look import SERIES, colour_axis, finish, layer_axis, text
 from ictlens.viz.photos import on_image
@@ -25,7 +25,7 @@ def effects(result: Effects | HeadEffects) -> go.Figure:
             f"effects draws what patch, knockout, path_patch or ablate returns, not a {type(result).__name__}; "
             f"for a number per image token, use on_image"
         )
-    if isinstance(result, HeadEffects) or "head" in result.axes:
+    if isinstance(result, HeadEffects) or "head" in (result := head_rows(result)).axes:
         return head_heatmap(result)
     if "image token" in result.axes and result.image is not None:
         return on_image(result)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from ictlens.analysis.pointing import Pointing
 from ictlens.analysis.probes import ProbeScores
 from ictlens.analysis.results import Effects
 from ictlens.core.errors import InputError
+from ictlens.core.heads import Head
 from ictlens.methods.ict.fit import ICT
 from ictlens.viz.look import BLUES, DIVERGING, Stops, centred, spread
 
@@ -54,7 +56,7 @@ def pointing_grid(pointing: Pointing) -> Grid:
     high = max(float(pointing.share.max()), min(1.0, 2 * pointing.area))
     return Grid(
         "Heads that point at the named object",
-        "image attention in the object's box",
+        "image attention in the box",
         ".1%",
         {"": pointing.share},
         0,
@@ -79,6 +81,15 @@ def change_grid(effects: Effects) -> Grid:
     notes += [] if whole is None else [f"{PATCHING_ALL} gives {whole:+.3g}"]
     colours = centred(DIVERGING, floor / reach)
     return Grid(effects.title, f"change in {effects.metric}", "+.3~g", panels, -reach, reach, colours, notes)
+
+
+def head_rows(effects: Effects) -> Effects:
+    """Effects by layer, head and image token, with a row for each head where the layers were; others as they are."""
+    if list(effects.axes) != ["layer", "head", "image token"]:
+        return effects
+    layers, heads, tokens = effects.axes.values()
+    axes = {"layer": [str(Head(*each)) for each in product(layers, heads)], "image token": tokens}
+    return replace(effects, each=effects.each.flatten(1, 2), axes=axes)
 
 
 def interval_texts(interval: Sequence[Tensor] | None, shape: Sequence[int], format: str = "+.3g") -> np.ndarray:

@@ -63,7 +63,7 @@ def token(value: str) -> str:
 
 def upright(title: str) -> str:
     """The title of a vertical axis or a colour bar, in lines that are no longer than it is high."""
-    return "<br>".join(map(text, wrap(title, 34)))
+    return "<br>".join(map(text, wrap(title, 42)))
 
 
 def layer_axis(layers: Sequence[Any]) -> dict[str, Any]:

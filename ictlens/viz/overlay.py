@@ -146,6 +146,7 @@ class Overlay:
         scale = colour_axis(colours, low, high, self.unit, "~%" * self.format.endswith("%"))
         scale["colorbar"] |= {"x": 1, "xpad": 16, "y": 1, "yanchor": "top", "ypad": 0}
         scale["colorbar"] |= {"lenmode": "pixels", "len": min(pixels, 440)}
+        scale["colorbar"]["title"]["font"] = {"size": 13}
         return scale
 
     def _slider(self, traces: list[_ByLayer], first: int, pixels: float) -> dict[str, Any]:
@@ -157,7 +158,7 @@ class Overlay:
         steps = [step(label, states) for label, *states in zip(self.layers or (), *traces, strict=True)]
         length = {"lenmode": "pixels", "len": max(pixels, 400), "pad": {"t": 10}}
         prefix = "layer " * all(step["label"].isdigit() for step in steps)  # other labels name themselves
-        return {"steps": steps, "active": first, "currentvalue": {"prefix": prefix}, **length}
+        return {"steps": steps, "active": first, "currentvalue": {"prefix": prefix}, "minorticklen": 0, **length}
 
 
 def _sheets(boxes: Float[np.ndarray, "token 4"]) -> list[Int[np.ndarray, "token"]]:

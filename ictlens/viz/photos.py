@@ -15,7 +15,7 @@ from ictlens.analysis.results import Effects
 from ictlens.core.errors import InputError
 from ictlens.core.heads import Head
 from ictlens.core.images import ImageLike, open_image
-from ictlens.viz.grids import change_grid, interval_texts
+from ictlens.viz.grids import change_grid, head_rows, interval_texts
 from ictlens.viz.look import finish, photo
 from ictlens.viz.overlay import Overlay
 lazy from ictlens.engine.noise import noised_inputs
@@ -58,6 +58,7 @@ def on_image(
     """
     options: dict[str, Any] = {"unit": unit or "value"}
     if isinstance(values, Effects):
+        values = head_rows(values)
         if list(values.axes) not in (["image token"], ["layer", "image token"]):
             raise InputError(f"these effects are by {' and '.join(values.axes)}; draw them with viz.effects")
         grid, shape = change_grid(values), values.values.shape
@@ -148,7 +149,7 @@ def attention_on_image(
     tokens, is_image = model.to_str_tokens(inputs), model.image_token_mask(inputs)[0]
     if isinstance(at, str):
         start = int(is_image.nonzero()[-1]) + 1
-        position = start + word_end(model.tokenizer, inputs["input_ids"][0, start:].tolist(), at)
+        position = word_end(model.prompter.template, inputs["input_ids"][0].tolist(), at, start)
     else:
         position = at
     if not -len(tokens) <= position < len(tokens):

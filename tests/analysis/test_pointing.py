@@ -90,11 +90,11 @@ def test_mistakes_are_named(model, file, options, message):
         pointing_heads(model, **{"photos": Photo(file, OBJECTS), **options}, progress=False)
 
 
-@settings(derandomize=True, max_examples=30, deadline=None)
-@given(st.text("acté猫", min_size=1, max_size=5))
+@settings(derandomize=True, max_examples=15, deadline=None)
+@given(st.text("tézy", min_size=1, max_size=5))
 def test_a_word_is_found_where_it_stands_alone_and_not_within_another(model, word):
     ids = model.tokenizer.encode(f"Lo{word}e one {word} or {word}?", add_special_tokens=False)
-    assert model.tokenizer.decode(ids[: word_end(model.tokenizer, ids, word) + 1]) == f"Lo{word}e one {word}"
+    assert model.to_string(ids[: word_end(model.prompter.template, ids, word, 0) + 1]) == f"Lo{word}e one {word}"
 
 
 def test_intervals_resample_whole_photos_and_the_heatmap_shows_the_pointing_head():

@@ -74,6 +74,9 @@ def test_image_tokens_are_drawn_on_their_own_photo_around_zero(photo):
     steps = viz.effects(layered).layout.sliders[0].steps
     assert [step.label for step in steps] == ["4", "9", "20"]
     assert [step.args[0]["z"][0][0] for step in steps] == layered.values.tolist()
+    by_head = effects(LAYERS | HEADS | TOKENS, **where)
+    step = viz.effects(by_head).layout.sliders[0].steps[7]
+    assert step.label == "L9H2" and step.args[0]["z"][0][0] == by_head.values[1, 2].tolist()
     figure = viz.on_image(replace(effects(TOKENS, 1, **where), each=torch.tensor([[1.0, 2.0]])))
     assert figure.data[0].z.tolist() == [[1, 2]] and figure.layout.coloraxis.cmin == -2 and not figure.layout.sliders
 
