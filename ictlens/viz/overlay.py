@@ -106,10 +106,10 @@ class Overlay:
             width, height = self.picture.size
             return 0, 0, width, height, min(room / width, 440 / height)
         boxes = self.boxes[np.concatenate(sheets)]
-        corner = boxes[:, :2].min(0)
-        size = (boxes[:, 2:].max(0) - corner).tolist()
-        legible = min(_WORD / float(np.median(boxes[:, 2] - boxes[:, 0])), _WIDEST / size[0])
-        return *corner.tolist(), *size, max(room / max(size), legible)
+        left, top = boxes[:, :2].min(0).tolist()
+        width, height = (boxes[:, 2:].max(0) - (left, top)).tolist()
+        legible = min(_WORD / float(np.median(boxes[:, 2] - boxes[:, 0])), _WIDEST / width)
+        return left, top, width, height, max(room / max(width, height), legible)
 
     def _colours(self, tokens: Int[np.ndarray, "token"], values: np.ndarray) -> tuple[go.Heatmap, _ByLayer]:
         xs, ys, cells = _cells(self.boxes, tokens)

@@ -61,14 +61,16 @@ def on_image(
         values = head_rows(values)
         if list(values.axes) not in (["image token"], ["layer", "image token"]):
             raise InputError(f"these effects are by {' and '.join(values.axes)}; draw them with viz.effects")
-        grid, shape = change_grid(values), values.values.shape
+        grid = change_grid(values)
         options = {"unit": unit or grid.unit, "format": grid.format, "signed": True, "floor": values.noise_floor}
         if values.interval:
-            options["details"] = np.atleast_2d("95% interval" + interval_texts(values.interval, shape)).tolist()
+            ends = interval_texts(values.interval, values.values.shape)
+            options["details"] = np.atleast_2d("95% interval" + ends).tolist()
         title, about = title or grid.title, about or " · ".join(grid.notes)
         image = values.image if image is None else image
         boxes = values.boxes if boxes is None and model is None else boxes
-        values, layers = values.values, values.axes.get("layer") if layers is None else layers
+        layers = values.axes.get("layer") if layers is None else layers
+        values = values.values
     if image is None or (model is None and boxes is None):
         raise InputError("to place the values, give image= and the model, or image= and boxes=")
     picture, numbers = open_image(image), _array(values, "values")

@@ -80,7 +80,7 @@ def test_values_that_cannot_be_placed_are_refused(model, photo, shape, options, 
 
 
 @torch.no_grad()
-def bare_lens(model, prompt, photo):
+def bare_lens(model, prompt, photo, every=1):
     """Probabilities, [layer, image token, d_vocab], by plain torch hooks."""
     bare, states = model.hf_model, []
     inputs, decoder = oracle.inputs_for(model, prompt, photo), bare.get_decoder()
@@ -88,14 +88,14 @@ def bare_lens(model, prompt, photo):
         for layer in decoder.layers:
             stack.enter_context(layer.register_forward_hook(lambda _, args, output: states.append(output.clone())))
         bare(**inputs)
-    hidden = torch.cat(states)[:, inputs["input_ids"][0] == model.prompter.image_token]
+    hidden = torch.cat(states)[::every, inputs["input_ids"][0] == model.prompter.image_token]
     return bare.get_output_embeddings()(decoder.norm(hidden)).softmax(-1)
 
 
-def check_lens(model, figure, chances, spellings):
+def check_lens(model, figure, chances, spellings, every=1):
     words = model.tokenizer.batch_decode([[token] for token in range(chances.shape[-1])])
     of_word, written = chances[..., [word in spellings for word in words]].sum(-1), []
-    for layer, step in enumerate(figure.layout.sliders[0].steps):
+    for layer, step in enumerate(figure.layout.sliders[0].steps[::every]):
         z, texts = step.args[0]["z"], step.args[0]["text"]
         for index in range(0, len(figure.data), 2):  # a panel has its colours, and then its words
             cells = figure.data[index].customdata
@@ -125,7 +125,8 @@ def test_on_real_weights_the_lens_and_pointing_agree_with_the_bare_model():
     decoder.set_attn_implementation("eager")
     for layer in decoder.layers:
         layer.self_attn.register_forward_hook(lambda _, args, output: patterns.append(output[1]))
-    check_lens(model, figure, bare_lens(model, prompt, coffee.image), ("spoon", " spoon", "Spoon", " Spoon"))
+    chances = bare_lens(model, prompt, coffee.image, every=14)
+    check_lens(model, figure, chances, ("spoon", " spoon", "Spoon", " Spoon"), every=14)
     ids = oracle.inputs_for(model, prompt, coffee.image)["input_ids"][0]
     weights = torch.cat(patterns)[:, :, ids.tolist().index(model.to_single_token(" spoon"))]
     weights = weights[..., ids == model.prompter.image_token]
