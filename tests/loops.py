@@ -78,10 +78,10 @@ def cut(model, layer, source, target):
     return layers(model)[layer].self_attn.register_forward_pre_hook(before, with_kwargs=True)
 
 
-def along_path(model, corrupted, clean_z, sender, receiver, kind):
+def along_path(model, corrupted, clean_z, sender, receiver, kind, at=None):
     """The logits when one head's `kind` input alone sees the sender's clean output. It takes four passes."""
     everywhere, (layer, head) = torch.ones_like(corrupted["input_ids"], dtype=torch.bool), receiver
-    patched = replaced(model, "z", sender[0], everywhere, clean_z[sender[0]], [sender[1]])
+    patched = replaced(model, "z", sender[0], everywhere if at is None else at, clean_z[sender[0]], [sender[1]])
     moved = read(model, corrupted, "attn_out", patched)[sender[0]] - read(model, corrupted, "attn_out")[sender[0]]
     block, streams = layers(model)[layer], []
     if kind == "logits":

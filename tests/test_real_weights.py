@@ -1,5 +1,6 @@
 """SmolVLM-256M and DETR with their real weights: `pytest -m real`."""
 
+import loops
 import oracle
 import pytest
 import torch
@@ -9,11 +10,18 @@ from ictlens import (
     ICT,
     HookedLVLM,
     InputError,
+    ablate,
     ask,
     build_questions,
     causal_effects,
     evaluate,
+    knockout,
     load_detector,
+    log_prob,
+    logit_diff,
+    noised_inputs,
+    patch,
+    path_patch,
     sample_photos,
 )
 from ictlens.data.samples import demo_photos
@@ -106,3 +114,55 @@ def test_the_shipped_fit_takes_its_checkpoint_in_half_precision_but_not_tiled(mo
         assert torch.equal(logits, half("Is it a cat?", image=CAT))
     with pytest.raises(InputError, match="tiling=False"):
         HookedLVLM(model.hf_model, model.processor).run_with_hooks("Is it a cat?", image=CAT, fwd_hooks=hooks)
+
+
+@torch.no_grad()
+def test_the_causal_tools_equal_a_loop_over_the_bare_model(model):
+    photo, prompt = sample_photos()["coffee"], "Is there a spoon in the image? Please answer yes or no."
+    clean, metric = model.prepare(prompt, image=photo.image), logit_diff(model, "Yes", "No")
+    noised = noised_inputs(model, prompt, image=photo.image, boxes=photo.objects["spoon"])
+    at = model.positions(clean)
+    spoon, options = at.under(photo.objects["spoon"]), {"metric": metric}
+    assert model.to_string([metric.first, metric.second]) == " Yes No"
+
+    def encoded(x):  # the bare tower runs once for each photo, which keeps this quick
+        features = model.hf_model.model.get_image_features(
+            x["pixel_values"], x["pixel_attention_mask"], return_dict=True
+        )
+        return {"input_ids": x["input_ids"], "mm_encoder_outputs": {"image": features}}
+
+    good, bad = encoded(clean), encoded(noised)
+    resid, z = (loops.read(model, good, site) for site in ("resid_pre", "z"))
+
+    def check(found, inputs, *hooks, logits=None):
+        after = loops.logits(model, inputs, *hooks) if logits is None else logits
+        expected = metric(after) - metric(loops.logits(model, inputs))
+        assert expected.abs() > 2e-3
+        close(found[None], expected, 2e-4)
+
+    found = patch(model, clean, noised, groups={"spoon": spoon, "last": at.last}, layers=[5, 20], **options).values
+    check(found[0, 0], bad, loops.replaced(model, "resid_pre", 5, spoon, resid[5]))
+    check(found[1, 1], bad, loops.replaced(model, "resid_pre", 20, at.last, resid[20]))
+    found = patch(model, clean, noised, site="z", **options)
+    (top,) = found.top_heads(1)
+    check(found.values[top], bad, loops.replaced(model, "z", top.layer, at.last, z[top.layer], [top.head]))
+    check(
+        ablate(model, clean, **options).values[top],
+        good,
+        loops.replaced(model, "z", top.layer, at.last, 0.0, [top.head]),
+    )
+    found = knockout(model, clean, source=spoon, target=at.question, window=5, **options).values
+    check(found[14], good, *(loops.cut(model, layer, spoon, at.question) for layer in range(12, 17)))
+    found = path_patch(
+        model, clean, noised, receiver=top, input="v", at="question", layers=range(top.layer - 3, top.layer), **options
+    )
+    (sender,) = found.top_heads(1)
+    along = loops.along_path(model, bad, z, sender, top, "v", at.question)
+    check(found.values[sender.layer - top.layer, sender.head], bad, logits=along)
+
+    said = model.prepare("Describe the image.", image=photo.image, reply="A cup with a spoon")
+    ids, image = {**good, "input_ids": said["input_ids"]}, model.positions(said).image
+    cuts = (loops.cut(model, layer, image, model.positions(said).response) for layer in range(30))
+    before, after = (loops.logits(model, ids, *hooks)[0, -2].log_softmax(-1)[said[0, -1]] for hooks in ((), cuts))
+    found = knockout(model, said, source="image", window=None, metric=log_prob(model, "spoon"))
+    close(torch.cat([found.baseline, found.values]), torch.stack([before, after - before]), 2e-4)

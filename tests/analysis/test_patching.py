@@ -298,3 +298,32 @@ def test_what_cannot_be_measured_is_refused(model, photo):
             call()
     with model.hooks([("hook_embed", lambda x, hook: x)]), pytest.raises(InputError, match="has a hook"):
         patch(model, clean, corrupted, metric=metric)
+
+
+def test_a_second_image_and_a_box_in_a_conversation(family):
+    def prepared(second):
+        photos = [{"type": "image", "image": each} for each in (picture(1), second)]
+        turns = [
+            [photos[0], {"type": "text", "text": "What is it"}],
+            "a cat",
+            [photos[1], {"type": "text", "text": PROMPT}],
+        ]
+        return family.prepare([{"role": ("user", "assistant")[n % 2], "content": each} for n, each in enumerate(turns)])
+
+    clean, corrupted, metric = prepared(picture(2)), prepared(picture(3)), logit_diff(family, "Yes", "No")
+    at, donor = family.positions(clean), loops.read(family, clean, "resid_pre")
+    box = at.under((25, 15, 35, 25), image_number=1)
+    found = patch(family, clean, corrupted, groups={"first": at.image_number(0), "box": box}, layers=1, metric=metric)
+    close(found.values[:, 1], change(family, corrupted, metric)(loops.replaced(family, "resid_pre", 1, box, donor[1])))
+    assert found.values[0, 0].abs() < 1e-5 < found.values[0, 1].abs()
+
+
+def test_log_prob_takes_a_word_where_the_reply_first_has_it(model, photo):
+    x = model.prepare([PROMPT, "What is it"], image=photo, reply=["a dog or a cat or a cat", "a cat"])
+    logits, cat = loops.logits(model, x).log_softmax(-1), model.to_single_token(" cat")
+    found = knockout(model, x, source="image_tokens", window=None, metric=log_prob(model, "Cat"), progress=False)
+    close(found.baseline, torch.stack([logits[0, -5, cat], logits[1, -2, cat]]))
+    assert len(set(found.photos)) == 1 and found.image.size == photo.size
+    close(found.boxes, model.image_token_boxes(photo))
+    with pytest.raises(InputError, match="in the reply= of every row"):
+        knockout(model, x, source="image", metric=log_prob(model, "dog"))

@@ -210,3 +210,27 @@ def test_steering_more_layers_adds_no_waits(twin, photo):
     with simulated.counted() as every_layer:
         twin.run_with_hooks(inputs, fwd_hooks=hooks)
     assert every_layer["waits"] == one_layer["waits"]
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_the_causal_tools(twin, model, defaulted, photo, exact):
+    def job(model):
+        clean, other = (model.prepare(PROMPTS, image=each, reply="a cat") for each in (photo, photo.rotate(180)))
+        options = {"metric": ictlens.logit_diff(model, "Yes", "No"), "exact": exact, "progress": False}
+        needed = ictlens.ablate(model, clean, mode="mean", **options)
+        results = [
+            ictlens.patch(model, clean, other, **options),
+            ictlens.patch(model, clean, other, site="z", **options),
+            ictlens.path_patch(model, clean, other, receiver="L2H1", input="k", **options),
+            ictlens.knockout(
+                model, clean, source="image_tokens", window=2, **options | {"metric": ictlens.log_prob(model)}
+            ),
+            ictlens.ablate(model, clean, mode="resample", site="mlp_out", groups="response", **options),
+            needed,
+            needed.curve,
+        ]
+        return [each.each for each in results]
+
+    expected = job(model)
+    with defaulted:
+        close(job(twin), expected)

@@ -55,7 +55,7 @@ class Examples(Sequence[Example]):
 
     def pictures(self, example: Example) -> Sequence[Any]:
         """The photos that an example shows, if they are known."""
-        return (getattr(self.inputs[example.input], "pictures", ()) or [()] * (example.row + 1))[example.row]
+        return self.inputs[example.input].pictures[example.row]
 
     @property
     def photos(self) -> list[Hashable]:

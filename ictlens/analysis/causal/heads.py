@@ -68,14 +68,19 @@ def causal_effects(
     path, effects, floors = model.shared_prefix(shift.provenance.switches if shift else None), [], []
     path.accept(shift)
     where, names = as_boxes(boxes), [hook_name("z", layer) for layer in range(model.cfg.n_layers)]
-    for text, source in zip(texts, images, strict=True):
-        inputs = path.prompter(text, photo := open_image(source))
+    for index, (text, source) in enumerate(zip(texts, images, strict=True)):
+        if not index or source is not images[index - 1]:
+            photo, pixels = open_image(source), None
+        inputs = path.prompter(text, photo)
         trial = margin_trial(path, inputs, names)
         _require_yes_or_no(trial, text)
         if shift:
             change = shift.vectors
         else:
-            (noised,) = record(path.machine, Noiser(path.prompter, photo, inputs, seed=seed)(where, step), names)
+            pixels = pixels or {
+                "pixel_values": Noiser(path.prompter, photo, inputs, seed=seed)(where, step)["pixel_values"]
+            }
+            (noised,) = record(path.machine, inputs.changed(pixels), names)
             change = torch.stack([(noised.kept[at][-1].float() - trial.recording.kept[at][-1]).cpu() for at in names])
         variants = _each_head(trial, change)
         effect, floor = trial.estimates(variants)
