@@ -5,7 +5,7 @@ theme:
   highlightjs: false
 nav:
   - index.md
-  - Steer: [hooks.md, transformerlens.md, shifts.md, adding-a-method.md, method.md, plus.md, exploring.md]
+  - Steer: [hooks.md, transformerlens.md, shifts.md, adding-a-method.md, method.md, plus.md, exploring.md, pictures.md]
   - Score: [benchmarks.md, scoring.md, cli.md]
   - Look up: [models.md, provenance.md, files.md, limits.md]
   - Measured: [results.md, performance.md]

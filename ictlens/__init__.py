@@ -14,6 +14,7 @@ lazy from ictlens.analysis.collected import Collected
 lazy from ictlens.analysis.collecting import collect
 lazy from ictlens.analysis.contrast import mean_shift
 lazy from ictlens.analysis.effects import HeadEffects
+lazy from ictlens.analysis.pointing import Pointing, pointing_heads
 lazy from ictlens.analysis.probes import ProbeScores, train_probes
 lazy from ictlens.analysis.results import Effects
 lazy from ictlens.core.answers import Task
@@ -90,6 +91,7 @@ __all__ = [
     "Metric",
     "Photo",
     "Plus",
+    "Pointing",
     "Positions",
     "ProbeScores",
     "Provenance",
@@ -129,6 +131,7 @@ __all__ = [
     "pai",
     "patch",
     "path_patch",
+    "pointing_heads",
     "register",
     "sample_photos",
     "score_captions",

@@ -6,18 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ictlens.analysis.looking import attention_from
 from ictlens.analysis.ranking import ranked
+from ictlens.analysis.results import Interval, as_interval
 from ictlens.core.errors import InputError, check_choice
 from ictlens.core.heads import Head
 from ictlens.core.images import Frame
 from ictlens.core.progress import track
-from ictlens.core.resampling import FEWEST_IMAGES, resamples
+from ictlens.core.resampling import interval_of_mean
 from ictlens.data.photos import Photo, located
 lazy from ictlens.engine.scene import Scene
 lazy from ictlens.models.geometry import covered, overlapping
@@ -25,7 +25,6 @@ lazy from ictlens.models.hooked import HookedLVLM
 lazy from ictlens.tasks.pope import ask_about
 
 type ReadAt = Literal["word", "last"]
-type Interval = tuple[Float[Tensor, "layer head"], Float[Tensor, "layer head"]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,20 +61,12 @@ class Pointing:
     @cached_property
     def interval(self) -> Interval | None:
         """The low and high ends of each `share`'s 95% interval, by bootstrap over photos. None below 8 photos."""
-        return self._interval(torch.ones_like(self.areas))
+        return as_interval(interval_of_mean(self.shares.numpy(), self.photos))
 
     @cached_property
     def ratio_interval(self) -> Interval | None:
         """The same for `ratio`."""
-        return self._interval(self.areas)
-
-    def _interval(self, against: Float[Tensor, "question"]) -> Interval | None:
-        if len(set(self.photos)) < FEWEST_IMAGES:
-            return None
-        rows, totals = self.shares.flatten(1).numpy(), against[:, None].numpy()
-        draws = np.concatenate([counts @ rows / (counts @ totals) for counts in resamples(self.photos)])
-        low, high = torch.from_numpy(np.quantile(draws, [0.025, 0.975], axis=0)).float().view(2, *self.share.shape)
-        return low, high
+        return as_interval(interval_of_mean(self.shares.numpy(), self.photos, self.areas.numpy()))
 
     def top_heads(self, top_k: int) -> list[Head]:
         """The `top_k` heads with the largest share, and so the largest ratio, best first."""

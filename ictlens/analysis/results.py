@@ -16,7 +16,15 @@ lazy import pandas as pd
 from ictlens.analysis.ranking import ranked
 from ictlens.core.errors import InputError
 from ictlens.core.heads import Head
-from ictlens.core.resampling import FEWEST_IMAGES, resamples
+from ictlens.core.resampling import interval_of_mean
+
+type Interval = tuple[Float[Tensor, "..."], Float[Tensor, "..."]]
+"""The low and the high ends."""
+
+
+def as_interval(ends: Float[np.ndarray, "2 ..."] | None) -> Interval | None:
+    """What `interval_of_mean` gives, as tensors."""
+    return None if ends is None else (torch.from_numpy(ends[0]), torch.from_numpy(ends[1]))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,14 +62,9 @@ class Effects:
         return self.each.mean(0)
 
     @cached_property
-    def interval(self) -> tuple[Float[Tensor, "..."], Float[Tensor, "..."]] | None:
+    def interval(self) -> Interval | None:
         """The low and high ends of each value's 95% interval, by bootstrap over photos. None below 8 photos."""
-        if len(set(self.photos)) < FEWEST_IMAGES:
-            return None
-        rows = self.each.flatten(1).numpy()
-        means = np.concatenate([counts @ rows / counts.sum(1, keepdims=True) for counts in resamples(self.photos)])
-        low, high = torch.from_numpy(np.quantile(means, [0.025, 0.975], axis=0)).float().view(2, *self.each.shape[1:])
-        return low, high
+        return as_interval(interval_of_mean(self.each.numpy(), self.photos))
 
     @property
     def caveats(self) -> list[str]:

@@ -1,7 +1,7 @@
 """Many continuations of one prefix, packed into a single row under a tree-shaped attention mask."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -88,12 +88,6 @@ class TokenTree:
             cache.update(keys, values, index)
         roots = [root.moved(offset) for tree, offset in zip(trees, offsets, strict=True) for root in tree.roots]
         return cls(trees[0].machine, cache, roots), offsets
-
-    def differentiable(self) -> TokenTree:
-        """A copy whose further passes keep their gradients."""
-        copy, _ = self.joined([self])
-        copy.machine = replace(self.machine, grad=True)
-        return copy
 
     @property
     def _layers(self) -> list[Any]:

@@ -8,6 +8,7 @@ from ictlens.viz.lens import patch_lens
 from ictlens.viz.photos import attention_on_image, noised_views, on_image
 from ictlens.viz.scores import method_gains, mme_radar, sweep_curves
 from ictlens.viz.tokens import image_attention, logit_lens
+from ictlens.viz.words import word_on_image
 
 __all__ = [
     "attention_on_image",
@@ -26,4 +27,5 @@ __all__ = [
     "patch_lens",
     "shift_map",
     "sweep_curves",
+    "word_on_image",
 ]

@@ -12,7 +12,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import close
 
-from ictlens import HookedLVLM, InputError, ablate, knockout, log_prob, logit_diff, noised_inputs, patch, path_patch
+from ictlens import (
+    HookedLVLM,
+    InputError,
+    ablate,
+    knockout,
+    log_prob,
+    logit_diff,
+    noised_inputs,
+    patch,
+    path_patch,
+    viz,
+)
 
 PROMPT = "Is there a cat in the image?"
 LAYERS, HEADS = range(3), range(4)
@@ -327,3 +338,15 @@ def test_log_prob_takes_a_word_where_the_reply_first_has_it(model, photo):
     close(found.boxes, model.image_token_boxes(photo))
     with pytest.raises(InputError, match="in the reply= of every row"):
         knockout(model, x, source="image", metric=log_prob(model, "dog"))
+
+
+def test_the_figure_of_a_word_shows_what_each_token_gives_it(model, photo):
+    x = model.prepare("What is it", image=photo, reply="a cat")
+    at, cat = model.positions(x), model.to_single_token(" cat")
+    moved = change(model, x, lambda logits: logits[:, -2].log_softmax(-1)[:, cat])
+    sources = (at.image & (at.image.cumsum(1) == n + 1) for n in range(16))
+    lost = -grid((moved(*(loops.cut(model, i, source, ~at.image) for i in LAYERS)) for source in sources), 4, 4)
+    drawn = torch.tensor(viz.word_on_image(model, x, "cat").data[0].z, dtype=torch.float32)
+    close(drawn, lost)
+    with pytest.raises(InputError, match="not in the reply"):
+        viz.word_on_image(model, "Is it a kite?", "kite", image=photo)

@@ -83,7 +83,8 @@ def log_prob(model: HookedLVLM, span: Tokens | None = None) -> LogProb:
         return LogProb(span, "log P(span)")
 
     def first_in_reply(at: Positions) -> Bool[Tensor, "batch pos"]:
-        found = at.word(span) & at.reply
+        if not (found := at.word(span) & at.reply).any():
+            raise InputError(f"{span!r} is in the prompt but not in the reply; give one that has it, as reply=")
         return found & ((~found & (found.cumsum(1) > 0)).cumsum(1) == 0)
 
     return LogProb(first_in_reply, f"log P({span!r})")

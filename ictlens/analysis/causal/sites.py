@@ -52,7 +52,7 @@ class Cells:
         found = Groups.of(examples, groups, "groups")
         if self.site == "image_embed":
             masks = [mask & each.is_image for mask, each in zip(found.masks, examples, strict=True)]
-            return Groups(found.axes or {"group": ["image"]}, masks)
+            return Groups(found.axes or {"group": ["the chosen tokens"]}, masks)
         return found
 
     def axes(self, groups: Groups) -> dict[str, Sequence[Any]]:

@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from ictlens.analysis.causal import margin_gradient
+from ictlens.analysis.causal.heads import margin_gradient
 from ictlens.analysis.looking import attention_from
 from ictlens.core.answers import Task
 from ictlens.core.heads import Head
@@ -44,7 +44,7 @@ class Live:
             self._task = _YES_NO
             self.plain = self.answer(None)
         (self._attention,) = attention_from(self.scene, [prompt])
-        self.gradient = margin_gradient(self.scene.clean, self._path.suffix(prompt))
+        self.gradient = margin_gradient(self._path, self._path.prompter(prompt, self.scene.image))
 
     def answer(self, shift: Intervention | None) -> Said:
         self._path.require_no_hooks()
