@@ -46,7 +46,10 @@ def tokenizer(**named):
 
 def template(image, video="", system_in_turn=False):
     """LLaVA-1.5's form. Gemma's kind writes a system text at the start of the user's first turn."""
-    system = "{% if messages[0].role == 'system' %}{{ messages[0].content[0].text + '\n\n' }}{% endif %}"
+    system = (
+        "{% set first = messages[0].content %}{% if messages[0].role == 'system' %}"
+        "{{ first if first is string else first[0].text }}{{ '\n\n' }}{% endif %}"
+    )
     opening = "USER: " + system if system_in_turn else system + "USER: "
     return (
         "<s>" + opening + "{% for m in messages if m.role != 'system' %}"

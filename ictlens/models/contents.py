@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ictlens.models.families.base import VideoGrid
+from ictlens.models.messages import Conversation
 
 _BY_PIXELS: Any = WeakIdKeyDictionary()
 
@@ -37,6 +38,25 @@ class Content(NamedTuple):
 
     visuals: tuple[Visual, ...] = ()
     system: str | None = None
+
+
+def contents_from(prompter: Any, chats: list[Conversation], placed: Any, inputs: Mapping[str, Any]) -> list[Content]:
+    """The content of each conversation, from the text that the processor `placed` for each image and video."""
+    tokens = set(prompter.tokenizer.convert_ids_to_tokens(list(prompter.template.visual_tokens))) - {None}
+    contents, n_videos = [], 0
+    for row, chat in enumerate(chats):
+        images, clips, visuals = iter(chat.images), iter(chat.videos), []
+        for place in placed[row] if placed else ():
+            count = sum(map(place["replacement"].count, tokens))
+            if place["type"] == "image":
+                visuals.append(Visual(prompter, next(images), count, among_others=len(chat.images) > 1))
+            else:
+                frames, processor = next(clips).frames, prompter.processor.video_processor
+                grid = prompter.family.video_grid(inputs, n_videos, len(frames), count, processor)
+                visuals.append(Visual(prompter, Image.fromarray(frames[0]), count, n_frames=len(frames), grid=grid))
+                n_videos += 1
+        contents.append(Content(tuple(visuals), chat.system))
+    return contents
 
 
 def _pixels(inputs: Mapping[str, Any]) -> list[Tensor]:

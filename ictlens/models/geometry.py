@@ -19,8 +19,6 @@ from ictlens.models.contents import Visual
 from ictlens.models.inputs import Prompter
 
 _KEPT_SIZES = 256
-_RAMP_ERROR = 1 / 1000
-"""How far a token's measured edge may be from its true one, as a share of the photo's side."""
 
 
 class Geometry:
@@ -153,14 +151,12 @@ def boxes_of(visual: Visual, core: Any) -> Float[Tensor, "token 4"]:
 
 def overlapping(tokens: Float[Tensor, "token 4"], boxes: Iterable[Box], size: tuple[int, int]) -> Bool[Tensor, "token"]:
     """Which tokens' rectangles reach into any of the boxes on a photo, by more than they may be mismeasured."""
-    cores = []
-    for box in boxes:
-        spans = []
-        for start, stop, side in zip(box[:2], box[2:], size, strict=True):
-            start, stop, error = max(start, 0), min(stop, side), _RAMP_ERROR * side
-            margin = min(error, 0.49 * (stop - start))  # a thin box keeps its middle
-            # The outermost tokens may be measured to end short of the photo's edge.
-            spans += [(min(start + margin, side - error), max(stop - margin, error))] if start < stop else []
-        if len(spans) == 2:
-            cores.append(Box(spans[0][0], spans[1][0], spans[0][1], spans[1][1]))
-    return covered(tokens, cores) > 0
+    sides = tokens.new_tensor(size)
+    # An edge is off by up to 0.1 pixels plus 1/500 of the photo's side, and by up to 1/20 of a token.
+    error = (0.1 + sides / 400).minimum(0.06 * (tokens[:, 2:] - tokens[:, :2]).nanmedian(0).values)
+    starts, stops = tokens.new_tensor(list(boxes)).chunk(2, 1)
+    starts, stops = starts.clamp(min=0), stops.minimum(sides)
+    margin = error.minimum(0.45 * (stops - starts))  # a thin box keeps its middle
+    # The outermost tokens may be measured to end short of the photo's edge.
+    cores = torch.cat([(starts + margin).minimum(sides - error), (stops - margin).maximum(error)], 1)
+    return covered(tokens, cores[(starts < stops).all(1)].tolist()) > 0

@@ -1,5 +1,6 @@
 """From prompts and images to what a model takes."""
 
+import copy
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -15,9 +16,11 @@ from transformers import BatchFeature
 
 from ictlens.core.errors import InputError, first_line
 from ictlens.core.images import ImageLike
-from ictlens.models.contents import Content, Visual, contents_of, note_contents
+from ictlens.models.contents import Content, contents_from, contents_of, note_contents
 from ictlens.models.families import Family
 from ictlens.models.messages import Conversation, Messages, asking, conversations, files_among
+from ictlens.models.processing import processed
+from ictlens.models.rendering import is_templated, rendered, reply_length
 from ictlens.models.template import Template
 from ictlens.models.videos import FEWER_FRAMES, Clip, VideoLike, open_video
 
@@ -33,7 +36,6 @@ _IMAGE_SETTING = re.compile(
     r".*size|m(in|ax)_(pixels|patches)|image_(mean|std|grid_pinpoints)|resample|rescale_factor|pan_and_scan_.*"
     r"|do_(resize|center_crop|rescale|normalize)"
 )
-_MAX_CHARS_PER_TOKEN = 16  # lets an absurd prompt be refused without tokenising it
 
 
 class Inputs(BatchFeature):
@@ -77,11 +79,16 @@ class Inputs(BatchFeature):
         self._replies = (None, None) if lengths is None else (self.shape, lengths)
 
     def changed(self, values: Mapping[str, Any]) -> Inputs:
-        """A copy with some of its tensors replaced."""
+        """A copy with some of its tensors replaced. A single row may be repeated, and each copy is known as it was."""
         other = Inputs({**self, **values})
-        other.reply_lengths, other.images = self.reply_lengths, self.images
+        other.images, other._replies = self.images, self._replies
+        if (lengths := self.reply_lengths) and len(lengths) == 1 and other.shape[1:] == self.shape[1:]:
+            other.reply_lengths = [*lengths] * other.shape[0]
         other.contents = contents_of(values) or self.contents  # pixels that were prepared elsewhere bring their own
         return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Inputs:
+        return self.changed(copy.deepcopy(dict(self), memo))
 
     @property
     def shape(self) -> torch.Size:
@@ -111,6 +118,8 @@ class Prompter:
     """Whether `pixels` prepares an image as one of several in a prompt, which LLaVA-OneVision does not tile."""
     kept_boxes: dict[Any, Tensor] = field(default_factory=dict, compare=False, repr=False)
     """For `geometry.boxes_for`."""
+    kept_pixels: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
+    """For `processing.processed`."""
 
     def __post_init__(self) -> None:
         if self.tiling is False and self.family.always_tiles:
@@ -155,45 +164,23 @@ class Prompter:
         """The chat template around a prompt, up to where the model speaks, then the start of a reply."""
         if not isinstance(prompt, str):
             raise InputError(f"a prompt is a string, not a {type(prompt).__name__}")
-        text = self._text(Conversation([asking(prompt, n_images)]))
+        text = rendered(Conversation([asking(prompt, n_images)]), self.processor, self.template, self.n_ctx)
         if not reply or self.template.is_applied(prompt):
             return text
         return text + ("" if text[-1].isspace() or reply[0].isspace() else " ") + reply
-
-    def _text(self, conversation: Conversation) -> str:
-        """A conversation in the chat template. A lone text that has the template already is left as it is."""
-        texts = [part["text"] for part in conversation.parts("text")]
-        if (length := sum(map(len, texts))) > _MAX_CHARS_PER_TOKEN * self.n_ctx:
-            raise InputError(f"a prompt of {length:,} characters is over the limit of {self.n_ctx:,} tokens")
-        for kind in ("image", "video"):
-            if (token := getattr(self.processor, f"{kind}_token", None)) and any(token in text for text in texts):
-                raise InputError(
-                    f"the prompt holds {token}, which the chat template adds itself; "
-                    f"pass the bare question with {kind}=, or the processor's own output"
-                )
-        if not self.processor.chat_template:
-            raise InputError("the processor has no chat template; pass its own output in place of a prompt")
-        if self._is_templated(conversation):
-            if conversation.parts("image") or conversation.parts("video"):
-                raise InputError("the prompt has the chat template but no place for an image; pass the bare question")
-            if conversation.system:
-                raise InputError("the prompt has the chat template but no place for a system text; pass it bare")
-            return str(texts[0])
-        if len(conversation.prompt.messages) > 1 and not self.template.has_turns:
-            raise InputError("this model's prompts have no roles, so no system text or earlier turns; pass one prompt")
-        return conversation.rendered(self.processor)
-
-    def _is_templated(self, conversation: Conversation) -> bool:
-        texts = conversation.parts("text")
-        return len(texts) == 1 + bool(conversation.system) and self.template.is_applied(texts[-1]["text"])
 
     def text_options(self, text: str) -> dict[str, bool]:
         """A template that writes the start token itself must not get a second one."""
         start = self.tokenizer.bos_token
         return {"add_special_tokens": not (start and text.startswith(start))}
 
-    def process(self, texts: list[str], images: Sequence[Sequence[Image.Image]], **more: Any) -> Inputs:
-        """Templated texts with each one's images, padded on the left. `more` goes to the processor."""
+    def process(self, texts: list[str], images: Sequence[Sequence[Image.Image]]) -> Inputs:
+        """Templated texts with each one's images, padded on the left."""
+        return self._process(texts, images)[0]
+
+    def _process(
+        self, texts: list[str], images: Sequence[Sequence[Image.Image]], clips: Sequence[Clip] = ()
+    ) -> tuple[Inputs, Any]:
         start = self.tokenizer.bos_token
         if len({self.text_options(text)["add_special_tokens"] for text in texts}) > 1:  # some came with a template
             adds = self.tokenizer.bos_token_id in self.tokenizer.encode("")
@@ -203,8 +190,12 @@ class Prompter:
             options = self.text_options(texts[0])
         if any(images):
             options |= {"images": [list(map(self._squared, row)) for row in images], **self._image_options()}
-        padding = {"padding": True, "padding_side": "left"} if len(texts) > 1 else {}
-        return Inputs(dict(self.processor(text=texts, return_tensors="pt", **padding, **options, **more)))
+        if clips:
+            frames, metadata = map(list, zip(*clips, strict=True))
+            options |= {"videos": frames, "video_metadata": metadata, "do_sample_frames": False}
+        options |= {"padding": True, "padding_side": "left"} if len(texts) > 1 else {}
+        output, placed = processed(self.processor, self.kept_pixels, text=texts, return_tensors="pt", **options)
+        return Inputs(dict(output)), placed
 
     def pixels(self, image: Image.Image) -> Mapping[str, Tensor]:
         """One image through the image processor alone."""
@@ -247,52 +238,23 @@ class Prompter:
         return open_video(video, self.processor.video_processor, samples_files=self.family.samples_video)
 
     def _from_chats(self, chats: list[Conversation]) -> Inputs:
-        texts, images = list(map(self._text, chats)), [chat.images for chat in chats]
-        clips = [clip for chat in chats for clip in chat.videos]
-        more: dict[str, Any] = {"return_text_replacement_offsets": True} if clips or any(images) else {}
-        if clips:
-            if any(images) and not self.family.mixes_video:
-                raise InputError(f"{self.family.name} cannot take images and video at once; pass frames as images")
-            frames, metadata = map(list, zip(*clips, strict=True))
-            more |= {"videos": frames, "video_metadata": metadata, "do_sample_frames": False}
+        texts = [rendered(chat, self.processor, self.template, self.n_ctx) for chat in chats]
+        images, clips = [chat.images for chat in chats], [clip for chat in chats for clip in chat.videos]
+        if clips and any(images) and not self.family.mixes_video:
+            raise InputError(f"{self.family.name} cannot take images and video at once; pass frames as images")
         try:
-            inputs = self.process(texts, images, **more)
+            inputs, placed = self._process(texts, images, clips)
         except (ValueError, RuntimeError) as error:
+            if not (clips or isinstance(error, ValueError)):  # such as a lack of memory
+                raise
             advice = "; give videos of 2 frames or more, and of one length" if clips else ""
             raise InputError(f"{self.family.name}'s processor refuses this: {first_line(error)}{advice}") from error
         self.check_length(inputs.shape[1], f"; {FEWER_FRAMES}" if clips else "")
-        inputs.contents = self._contents(chats, inputs.pop("text_replacement_offsets", None), inputs)
+        inputs.contents = contents_from(self, chats, placed, inputs)
         inputs.images = tuple(file for chat in chats for file in chat.files)
-        if not any(map(self._is_templated, chats)):
-            inputs.reply_lengths = [self._begun(chat, text) for chat, text in zip(chats, texts, strict=True)]
+        if not any(is_templated(chat, self.template) for chat in chats):
+            inputs.reply_lengths = [reply_length(chat, self.processor) for chat in chats]
         return inputs
-
-    def _contents(self, chats: list[Conversation], placed: Any, inputs: Inputs) -> list[Content]:
-        """`placed` is the processor's account of the text that it put in the place of each image and video."""
-        tokens = self.tokenizer.convert_ids_to_tokens(list(self.template.visual_tokens))
-        contents, n_videos = [], 0
-        for row, chat in enumerate(chats):
-            images, clips, visuals = iter(chat.images), iter(chat.videos), []
-            for place in placed[row] if placed else ():
-                count = sum(map(place["replacement"].count, set(filter(None, tokens))))
-                if place["type"] == "image":
-                    visuals.append(Visual(self, next(images), count, among_others=len(chat.images) > 1))
-                else:
-                    frames = next(clips).frames
-                    grid = self.family.video_grid(inputs, n_videos, len(frames), count, self.processor.video_processor)
-                    visuals.append(Visual(self, Image.fromarray(frames[0]), count, n_frames=len(frames), grid=grid))
-                    n_videos += 1
-            contents.append(Content(tuple(visuals), chat.system))
-        return contents
-
-    def _begun(self, chat: Conversation, text: str) -> int:
-        """How many tokens a conversation's last turn adds, if that is a reply."""
-        if not chat.has_reply:
-            return 0
-        if any(part["type"] != "text" for part in chat.messages[-1]["content"]):
-            raise InputError("a last turn of the assistant's is a reply to continue, and holds text alone")
-        whole, prompt = self.tokenizer([text, chat.prompt.rendered(self.processor)], verbose=False)["input_ids"]
-        return max(0, len(whole) - len(prompt))
 
     def reply_tokens(self, reply: str) -> list[int]:
         """The tokens of a reply, as they would follow a prompt."""

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
 from PIL import Image
 
-from ictlens.core.errors import InputError, first_line
+from ictlens.core.errors import InputError
 from ictlens.core.images import ImageLike
 from ictlens.models.sources import image_from, source_of
 from ictlens.models.videos import Clip, VideoLike, is_frames
@@ -41,45 +40,9 @@ class Conversation:
         return "".join(part.get("text", "") for part in first["content"]) if first["role"] == "system" else ""
 
     @property
-    def has_reply(self) -> bool:
-        """Whether it ends in a reply that the model is to continue."""
-        return bool(self.messages[-1]["role"] == "assistant")
-
-    @property
-    def prompt(self) -> Conversation:
-        """Its messages before such a reply."""
-        return Conversation(self.messages[: len(self.messages) - self.has_reply])
-
-    def rendered(self, processor: Any) -> str:
-        """The text that the chat template makes of it. A template that leaves anything out is refused."""
-        text = self._through(processor, self.messages)
-        for kind in ("image", "video"):
-            if (given := len(self.parts(kind))) and (kept := text.count(getattr(processor, f"{kind}_token"))) != given:
-                raise InputError(
-                    f"the chat template keeps a place for {kept} of the {given} {kind}s; "
-                    f"put them in the user's turns, or set a processor.chat_template that takes them"
-                )
-        if len(self.parts("text")) > 1:
-            marks: dict[str, str] = {}
-
-            def marked(part: dict[str, Any], role: str) -> dict[str, Any]:
-                if not part.get("text"):
-                    return part
-                marks[mark := f"\ue000{len(marks)}\ue000"] = role
-                return part | {"text": mark}
-
-            outline = [turn | {"content": [marked(p, turn["role"]) for p in turn["content"]]} for turn in self.messages]
-            shown = self._through(processor, outline)
-            if lost := [role for mark, role in marks.items() if mark not in shown]:
-                raise InputError(f"the chat template would drop a {lost[0]} text; put it into the user's message")
-        return text
-
-    def _through(self, processor: Any, messages: Messages) -> str:
-        ending = "continue_final_message" if self.has_reply else "add_generation_prompt"
-        try:
-            return str(processor.apply_chat_template(messages, **{ending: True}))
-        except (TemplateError, ValueError) as error:
-            raise InputError(f"the chat template refuses these messages: {first_line(error)}") from error
+    def prompt(self) -> Messages:
+        """Its messages without a last one of the assistant's, which is a reply that the model is to continue."""
+        return self.messages[:-1] if self.messages[-1]["role"] == "assistant" else self.messages
 
 
 def asking(prompt: str, n_images: int, n_videos: int = 0) -> dict[str, Any]:
@@ -132,8 +95,11 @@ def _conversation(
         messages.insert(0, _message({"role": "system", "content": system[0]}))
     if not (asked := [message for message in messages if message["role"] == "user"]):
         raise InputError("a conversation needs a message whose role is 'user'")
-    if messages[-1]["role"] == "assistant" and not any(part.get("text") != "" for part in messages[-1]["content"]):
-        messages.pop()  # an empty reply is none
+    if messages[-1]["role"] == "assistant":
+        if any(part["type"] != "text" for part in messages[-1]["content"]):
+            raise InputError("a last message of the assistant's is a reply to continue, and holds text alone")
+        if not any(part["text"] for part in messages[-1]["content"]):
+            messages.pop()
     whole, opened, files = Conversation(messages), {}, list[Path]()
     for kind, given, read in (("video", videos, open_video), ("image", images, _image_in)):
         if given and not whole.parts(kind) and len(asked) == 1:

@@ -96,7 +96,7 @@ def _from_file(path: Any, sample: Callable[..., Any]) -> Clip:
             # Many formats state no number of frames, and a trimmed file states too many.
             total = sum(packet.size > 0 and not packet.is_discard for packet in file.demux(stream))
             metadata = _sampled(
-                total, stream.average_rate or stream.guessed_rate, (stream.width, stream.height), sample
+                total, stream.average_rate or stream.guessed_rate, (stream.cctx.width, stream.cctx.height), sample
             )
         chosen, frames = metadata.frames_indices or [], {}
         with opened() as file:
