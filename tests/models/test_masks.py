@@ -6,11 +6,11 @@ import re
 import pytest
 import tiny
 import torch
+from chats import FIRST, SECOND, by_the_processor, dialogue, image, turn
 from conftest import picture
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import close
-from test_messages import FIRST, SECOND, by_the_processor, dialogue, image, turn
 from test_positions import SCORES, words
 
 from ictlens import HookedLVLM, InputError, noised_inputs

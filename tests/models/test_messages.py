@@ -4,57 +4,34 @@ import base64
 import copy
 import io
 import shutil
-import warnings
 
-import av
 import numpy as np
 import pytest
 import tiny
 import torch
+from chats import (
+    FIRST,
+    SECOND,
+    assert_same,
+    by_the_processor,
+    by_the_processor_with_pyav,
+    dialogue,
+    image,
+    turn,
+    write_video,
+)
 from conftest import picture
 from oracle import close
 from PIL import ExifTags, Image
 from qwen_vl_reference import write_checkpoint
 from test_positions import words
 from test_real_configs import EXPECTED, on_meta
-from transformers.video_utils import load_video
 
 from ictlens import HookedLVLM, InputError, Positions
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
 WITH_VIDEO = ("llava_onevision", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm", "internvl")
-FIRST, SECOND = picture(1), picture(2, (40, 56))
-
-
-def text(words):
-    return {"type": "text", "text": words}
-
-
-def image(source):
-    return {"type": "image", "image": source}
-
-
-def turn(role, *parts):
-    return {"role": role, "content": [text(part) if isinstance(part, str) else part for part in parts]}
-
-
-def dialogue():
-    return [
-        turn("system", "Be brief about a kite."),
-        turn("user", image(FIRST), "Is there a dog?"),
-        turn("assistant", "No dog"),
-        turn("user", image(SECOND), "Is a Dog in this one?"),
-    ]
-
-
-def write_video(path, frames, rate=2, rotation=0, codec="libx264"):
-    with av.open(path, "w") as file:
-        stream = file.add_stream(codec, rate=rate, width=frames[0].width, height=frames[0].height, pix_fmt="yuv420p")
-        stream.set_display_rotation(rotation)
-        for frame in [*map(av.VideoFrame.from_image, frames), None]:
-            file.mux(stream.encode(frame))
-    return str(path)
 
 
 @pytest.fixture(scope="module")
@@ -65,35 +42,6 @@ def clip(tmp_path_factory):
 @pytest.fixture(scope="module")
 def onevision():
     return tiny.build("llava_onevision")
-
-
-def by_the_processor(model, messages, begun=False, **options):
-    ending = {"continue_final_message" if begun else "add_generation_prompt": True}
-    return model.processor.apply_chat_template(
-        copy.deepcopy(messages),
-        tokenize=True,
-        return_dict=True,
-        return_tensors="pt",
-        processor_kwargs=options,
-        **ending,
-    )
-
-
-def by_the_processor_with_pyav(model, messages, monkeypatch):
-    """transformers would decode the file with torchcodec, which is not installed."""
-
-    def fetch(self, files, sample_indices_fn=None):
-        return list(zip(*(load_video(file, sample_indices_fn=sample_indices_fn) for file in files), strict=True))
-
-    monkeypatch.setattr(type(model.processor.video_processor), "fetch_videos", fetch)
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # its own use of PyAV
-        return by_the_processor(model, messages)
-
-
-def assert_same(found, expected):
-    assert found.keys() == expected.keys()
-    for name, value in expected.items():
-        assert torch.equal(found[name].cpu(), torch.as_tensor(value).cpu()), name
 
 
 def check_dialogue(model, **options):
@@ -163,6 +111,7 @@ def test_video_runs_through_hooks_caches_and_generation_as_in_the_bare_model(fam
         return
     check_video(family, clip, monkeypatch)
     inputs, seen = family.prepare("What moves?", video=clip), []
+    family.image_memo.clear()
     at, decoder = family.positions(inputs), family.hf_model.get_decoder()
 
     def halve(_, args, kwargs):
@@ -177,12 +126,16 @@ def test_video_runs_through_hooks_caches_and_generation_as_in_the_bare_model(fam
     close(family.run_with_hooks("What moves?", video=clip, fwd_hooks=[("hook_image_embed", halve_embeddings)]), halved)
     logits, cache = family.run_with_cache([turn("user", {"type": "video", "video": clip}, "What moves?")])
     close(logits, family.hf_model(**inputs).logits)
+    assert len(family.image_memo) > 0
     close(cache["hook_image_embed"][:, : family.cfg.d_model], seen[0][at.image])
     new = family.hf_model.generate(**inputs, max_new_tokens=2, do_sample=False)[0, inputs.shape[1] :]
     reply, cache = family.generate_with_cache("What moves?", video=clip, max_new_tokens=2)
     assert reply == family.tokenizer.decode(new, skip_special_tokens=True).strip()
     assert cache.masks["image"].sum() == at.image.sum()
     close(family(inputs["input_ids"], video=clip), logits)
+    beams = {"num_beams": 2, "max_new_tokens": 2, "return_dict_in_generate": True}
+    both = family.prepare(["What moves?", "And?"], video=clip)
+    assert torch.equal(family.generate(both, **beams).sequences, family.hf_model.generate(**both, **beams).sequences)
 
 
 @pytest.mark.parametrize("cpu_family", WITH_VIDEO, indirect=True)
