@@ -84,7 +84,7 @@ class Inputs(BatchFeature):
         other.images, other._replies = self.images, self._replies
         if (lengths := self.reply_lengths) and len(lengths) == 1 and other.shape[1:] == self.shape[1:]:
             other.reply_lengths = [*lengths] * other.shape[0]
-        other.contents = contents_of(values) or self.contents  # pixels that were prepared elsewhere bring their own
+        other.contents = contents_of(values) or contents_of(self)  # pixels from other inputs bring their own
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Inputs:
@@ -222,7 +222,7 @@ class Prompter:
                 raise InputError("a processor's output already holds its images; leave out image= and video=")
             inputs = prompts if isinstance(prompts, Inputs) else Inputs(dict(prompts))
             self._check(inputs)
-            inputs = inputs.changed({} if inputs.contents else inputs)
+            inputs = inputs.changed({})
         elif isinstance(prompts, Tensor):
             self._check(inputs := self._from_tokens(torch.atleast_2d(prompts), image, video))
         else:

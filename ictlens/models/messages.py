@@ -119,7 +119,9 @@ def _conversation(
 
 
 def _image_in(part: Mapping[str, Any]) -> Image.Image:
-    return image_from(source_of(part, "image"))
+    if isinstance(source := source_of(part, "image"), list | tuple):
+        raise InputError("a message's part holds one image; give each image a part of its own")
+    return image_from(source)
 
 
 def _message(message: Any) -> dict[str, Any]:

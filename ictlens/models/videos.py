@@ -4,7 +4,7 @@ import mimetypes
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,7 +48,7 @@ def open_video(video: VideoLike, processor: Any, *, samples_files: bool) -> Clip
     """
     part = video if isinstance(video, Mapping) else {"video": video}
     source, count, fps = source_of(part, "video"), part.get("num_frames"), part.get("fps")
-    if not (count is None or (isinstance(count, int) and count > 0)):
+    if not (count is None or (isinstance(count, Integral) and count > 0)):
         raise InputError(f"num_frames={count!r}; give a whole number of 1 or more")
     if not (fps is None or (isinstance(fps, Real) and fps > 0)):
         raise InputError(f"fps={fps!r}; give a number above 0")

@@ -227,6 +227,7 @@ def test_one_conversation_gives_one_reply_and_a_list_of_them_a_list(model):
         ([turn("user", {"type": "image"}, "?")], {}, "1 empty places for images, and image= holds 0"),
         ([turn("user", image(FIRST), "?")], {"image": FIRST}, "0 empty places"),
         ([turn("user", image("https://example.invalid/a.png"))], {}, "fetches no URL"),
+        ([turn("user", image([FIRST, SECOND]))], {}, "holds one image"),
         ([turn("user", "<video>?")], {}, "adds itself"),
         ([turn("system", image(FIRST)), turn("user", "?")], {}, "place for 0 of the 1 images"),
         ([turn("user", "?"), turn("system", "Late"), turn("user", "!")], {}, "drop a system text"),
