@@ -37,7 +37,7 @@ def processed(processor: Any, kept: dict[Any, Any], **arguments: Any) -> tuple[A
 
     Its own option for the latter fails in several families when the first row has no image.
     """
-    watched, placed = copy.copy(processor), []
+    watched, placed = copy.copy(processor), list[list[dict[str, Any]]]()
 
     def replace(*args: Any, **kwargs: Any) -> Any:
         texts, placed[:] = processor.get_text_with_replacements(*args, **kwargs)

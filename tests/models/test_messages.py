@@ -116,7 +116,7 @@ def test_video_runs_through_hooks_caches_and_generation_as_in_the_bare_model(fam
 
     def halve(_, args, kwargs):
         seen.append(embeds := kwargs["inputs_embeds"])
-        return args, kwargs | {"inputs_embeds": torch.where(at.image[..., None], embeds / 2, embeds)}
+        return args, kwargs | {"inputs_embeds": torch.where(at.image[..., None].to(embeds.device), embeds / 2, embeds)}
 
     def halve_embeddings(x, hook):
         x[:, : family.cfg.d_model] /= 2
@@ -127,7 +127,7 @@ def test_video_runs_through_hooks_caches_and_generation_as_in_the_bare_model(fam
     logits, cache = family.run_with_cache([turn("user", {"type": "video", "video": clip}, "What moves?")])
     close(logits, family.hf_model(**inputs).logits)
     assert len(family.image_memo) > 0
-    close(cache["hook_image_embed"][:, : family.cfg.d_model], seen[0][at.image])
+    close(cache["hook_image_embed"][:, : family.cfg.d_model], seen[0][at.image.to(seen[0].device)])
     new = family.hf_model.generate(**inputs, max_new_tokens=2, do_sample=False)[0, inputs.shape[1] :]
     reply, cache = family.generate_with_cache("What moves?", video=clip, max_new_tokens=2)
     assert reply == family.tokenizer.decode(new, skip_special_tokens=True).strip()
