@@ -39,13 +39,38 @@ class Head(NamedTuple):
         return cls(*map(int, pair))
 
 
-type Site = Literal["z", "attn_out", "mlp_out", "resid_pre", "resid_mid", "resid_post", "image_embed"]
-"""Where a shift is read and added. Only `z` is per head, and only `image_embed` is not in every layer."""
+type Site = Literal[
+    "z",
+    "attn_out",
+    "mlp_out",
+    "resid_pre",
+    "resid_mid",
+    "resid_post",
+    "image_embed",
+    "vision.z",
+    "vision.attn_out",
+    "vision.mlp_out",
+    "vision.resid_pre",
+    "vision.resid_mid",
+    "vision.resid_post",
+]
+"""Where a shift is read and added. Only `z` and `vision.z` are per head, and only `image_embed` is not in every layer.
+
+The sites that start with `vision.` are in the layers of the vision tower.
+"""
+
+VISION = "vision."
+"""How the names of the vision side's sites and hook points start."""
 
 
 def hook_name(site: Site, layer: int) -> str:
-    """The name of a site's hook point in one layer."""
+    """The name of a site's hook point in one layer.
+
+    >>> hook_name("resid_pre", 2), hook_name("vision.z", 5)
+    ('blocks.2.hook_resid_pre', 'vision.blocks.5.attn.hook_z')
+    """
     check_choice("site", site, Site)
-    return {"z": f"blocks.{layer}.attn.hook_z", "image_embed": "hook_image_embed"}.get(
-        site, f"blocks.{layer}.hook_{site}"
-    )
+    if site == "image_embed":
+        return "hook_image_embed"
+    side, dot, kind = site.rpartition(".")
+    return f"{side}{dot}blocks.{layer}.{'attn.' * (kind == 'z')}hook_{kind}"
