@@ -16,6 +16,7 @@ from torch import Tensor
 from ictlens.analysis.collected import SOURCE, Collected
 from ictlens.core.errors import InputError, check_choice
 from ictlens.core.files import digest
+from ictlens.core.heads import VISION
 from ictlens.core.images import ImageLike, open_image, pixel_digest
 from ictlens.core.lock import exclusive
 from ictlens.core.photo_ids import ImageId
@@ -29,6 +30,7 @@ from ictlens.engine.scene import Scene
 from ictlens.models.hooked import HookedLVLM
 from ictlens.models.inputs import PER_TOKEN
 from ictlens.models.names import NamesFilter
+from ictlens.models.vision.views import has_keys
 from ictlens.tasks.base import Item
 from ictlens.tasks.yesno import check_prompt
 
@@ -62,7 +64,8 @@ def collect(
             dicts with those keys.
         names: Hook points: a name, a list of names or a predicate.
         at: `last` gives a row for each prompt, at its last token, which comes before any reply. `image`, `question`
-            and `reply` give a row for each such token.
+            and `reply` give a row for each such token. Under `vision.`, `last` gives the mean over the photo's patches,
+            and `image` a row for each patch, in the order of `model.patch_boxes(photo).flatten(0, 1)`.
         out: A folder to write to, from which the tensors are then memory-mapped. The same call resumes from it.
         prompt: The name of the instruction that follows a yes/no `Question`, as in `evaluate`.
         progress: Show a progress bar.
@@ -82,7 +85,8 @@ def collect(
     def read(unit: tuple[_Row, ...]) -> dict[str, Tensor]:
         return path.within_memory(partial(_read, path, unit, chosen, at))
 
-    units = [unit for _, same in groupby(given, photo) for unit in batched(same, _ROWS_PER_UNIT, strict=False)]
+    size = _ROWS_PER_BATCH if at == "image" and chosen[0].startswith(VISION) else _ROWS_PER_UNIT
+    units = [unit for _, same in groupby(given, photo) for unit in batched(same, size, strict=False)]
     opened = {Path(name) for image in arrays.values() if (name := getattr(image, "filename", None))}
     now = replace(path.provenance, photos=frozenset([*ids.values(), *map(ImageId.of, filter(Path.is_file, opened))]))
     now = now if ids or pixels else replace(now, preprocessing={})
@@ -120,13 +124,20 @@ def _as_row(number: int, row: Any, instruction: str) -> _Row:
 def _check(model: HookedLVLM, rows: list[_Row], names: list[str], at: At) -> None:
     if not rows:
         raise InputError("there are no rows to collect")
+    in_tower = [name for name in names if name.startswith(VISION)]
+    if in_tower and at in ("question", "reply"):
+        raise InputError(f"{in_tower[0]} holds patches of the image, and none of the {at}; pass at='image' or 'last'")
+    if in_tower and at == "image" and in_tower != names:
+        raise InputError("the tower has a row per patch and the decoder one per token; collect them in two calls")
     for name in names:
-        if model.hook_dict[name].pos_dim == 2:
+        if has_keys(name):
             raise InputError(f"{name} has a column per token, so its rows differ in length; use run_with_cache")
-        if model.hook_dict[name].pos_dim is None and at != "image":
+        if model.hook_dict[name].pos_dim is None and at != "image" and name not in in_tower:
             raise InputError(f"{name} exists at image tokens only; pass at='image'")
     for row in rows:
         model.prompter.chat(row.prompt, row.image is not None)  # refuses a bad prompt before the long run
+        if in_tower and row.image is None:
+            raise InputError(f"{in_tower[0]} is on the vision side, but row {row.number} has no image")
         if (
             (at == "image" and row.image is None)
             or (at == "reply" and not row.reply)
@@ -154,6 +165,27 @@ def _require_unchanged(store: RowStore, folder: Path, first: Mapping[str, Tensor
 
 
 def _read(path: PrefixPath, unit: tuple[_Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
+    read = {}
+    for reader, in_tower in ((_read_tower, True), (_read_decoder, False)):
+        if some := [name for name in names if name.startswith(VISION) == in_tower]:
+            read |= reader(path, unit, some, at)
+    return {name: read[name] for name in (*names, SOURCE)}
+
+
+def _read_tower(path: PrefixPath, unit: tuple[_Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
+    """The tower sees no prompt, so one run of it serves all the rows."""
+    with path.machine.running():
+        _, cache = path.model.run_with_cache("", image=unit[0].image, names_filter=names, stop_at_layer=0, device="cpu")
+    kept = {name: cache.patches(name)[0] if at == "image" else cache.patch_means(name) for name in names}
+    counts = {len(rows): name for name, rows in kept.items()}
+    if len(counts) > 1:
+        found = " and ".join(f"{name} {count}" for count, name in counts.items())
+        raise InputError(f"for one photo, the numbers of rows differ ({found}); collect them in separate calls")
+    source = torch.tensor([row.number for row in unit], device="cpu").repeat_interleave(len(kept[names[0]]))
+    return {name: torch.cat([rows] * len(unit)) for name, rows in kept.items()} | {SOURCE: source}
+
+
+def _read_decoder(path: PrefixPath, unit: tuple[_Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
     if at == "last" and unit[0].image is not None and "hook_unembed" not in names:
         prefix = Scene(path, unit[0].image, seed=0).clean
         kept, _ = prefix.read_points([path.suffix(row.prompt) for row in unit], names)

@@ -24,7 +24,8 @@ def mean_shift(
         trusted: One side of the contrast.
         untrusted: The other side.
         site: `z` for each head; `resid_pre`, `resid_mid`, `resid_post`, `attn_out` or `mlp_out` for each layer; or
-            `image_embed` for the image tokens as they enter the language model.
+            `image_embed` for the image tokens as they enter the language model. With `vision.` in front, all but the
+            last are in the vision tower: read as the mean over each row's patches, and added to every patch.
         at: Where caches are read: at each row's `last` token, or averaged over its `image`, `question` or `reply`
             tokens. The shift then acts at those tokens.
         scale: With `spread`, each vector is as long as the standard deviation of all rows along it, as in ITI and

@@ -62,6 +62,8 @@ The sites that start with `vision.` are in the layers of the vision tower.
 VISION = "vision."
 """How the names of the vision side's sites and hook points start."""
 
+UNKNOWN_TOWER = "this model's vision tower is not of a known layout; docs/adding-a-family.md says how to add it"
+
 
 def hook_name(site: Site, layer: int) -> str:
     """The name of a site's hook point in one layer.

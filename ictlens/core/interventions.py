@@ -29,6 +29,8 @@ class Host:
     describe: Callable[[], Provenance]
     select: Callable[[Any], list[str]]
     """The hook points that a name or a predicate stands for. It raises if there are none."""
+    tower: tuple[tuple[int, int, int], int] | None = None
+    """The vision tower's shape and d_model, if it has hook points."""
 
     @cached_property
     def provenance(self) -> Provenance:

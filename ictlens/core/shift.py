@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ictlens.core.errors import InputError, check_choice
-from ictlens.core.heads import Head, Site, hook_name
+from ictlens.core.heads import UNKNOWN_TOWER, VISION, Head, Site, hook_name
 from ictlens.core.interventions import FittedHook, FwdHooks, Host, Phase
 from ictlens.core.model_id import ModelId
 from ictlens.core.photo_ids import ImageId
@@ -48,10 +48,10 @@ class Shift:
     """
 
     vectors: Float[Tensor, "..."]
-    """[layer, head, d_head] for `z`, [width] for `image_embed`, and [layer, d_model] elsewhere. There, d_model may be
-    cut into slices that count as heads, as in ICT's released code."""
+    """[layer, head, d_head] for `z` and `vision.z`, [width] for `image_embed`, and [layer, d_model] elsewhere.
+    There, d_model may be cut into slices that count as heads, as in ICT's released code."""
     positions: Steered = "last"
-    """For a shift of `image_embed` it is always `image`."""
+    """For a shift of `image_embed` or of the vision tower it is always `image`: every image token, or every patch."""
     model: ModelId | None = None
     """The model that it was measured on, which alone accepts it; None if any of this shape may."""
     site: Site = "z"
@@ -64,13 +64,22 @@ class Shift:
     def __post_init__(self) -> None:
         check_choice("site", self.site, Site)
         check_choice("positions", self.positions, Steered)
-        if self.vectors.ndim not in {"z": (3,), "image_embed": (1,)}.get(self.site, (2, 3)):
-            axes = _AXES.get(self.site, "[layer, d_model]")
+        if self.vectors.ndim not in {"z": (3,), "image_embed": (1,)}.get(self._kind, (2, 3)):
+            axes = _AXES.get(self._kind, "[layer, d_model]")
             raise InputError(f"a shift of {self.site} is {axes}, not {list(self.vectors.shape)}")
         if not self.vectors.isfinite().all():
             raise InputError("the shift holds NaN or infinite values")
-        if self.site == "image_embed":
+        if self.precedes_tokens:
             object.__setattr__(self, "positions", "image")
+
+    @property
+    def _kind(self) -> str:
+        return self.site.removeprefix(VISION)
+
+    @property
+    def precedes_tokens(self) -> bool:
+        """Whether its site holds the image alone, ahead of the language model."""
+        return self.site == "image_embed" or self.site.startswith(VISION)
 
     @classmethod
     def made_from(cls, provenance: Provenance, vectors: Tensor, positions: Steered = "last", site: Site = "z") -> Shift:
@@ -87,8 +96,9 @@ class Shift:
         if self.site == "image_embed":
             return "Shift(image_embed)"
         what = f"{self.site} in {len(self.layers)} of {len(self.vectors)} layers"
-        if self.site == "z":
-            what = f"{len(self.heads)} of {len(self.vectors)} x {self.vectors.shape[1]} heads"
+        if self._kind == "z":
+            side = "vision " * self.precedes_tokens
+            what = f"{len(self.heads)} of {len(self.vectors)} x {self.vectors.shape[1]} {side}heads"
         return f"Shift({what}, positions={self.positions!r})"
 
     @property
@@ -170,22 +180,25 @@ class Shift:
         """Refuse a model that this shift was not made for."""
         if self.model:
             self.provenance.require(host.provenance, "the steering")
+        sizes = host.tower if self.site.startswith(VISION) else (host.shape, host.d_model)
+        if sizes is None:
+            raise InputError(UNKNOWN_TOWER)
+        shape, d_model = sizes
         if self.site == "image_embed":
-            fits = len(self.vectors) % host.d_model == 0
-        elif self.site == "z":
-            fits = self.vectors.shape == host.shape
+            fits = len(self.vectors) % d_model == 0
+        elif self._kind == "z":
+            fits = self.vectors.shape == shape
         else:
-            fits = self.by_layer.shape == (host.shape[0], host.d_model)
+            fits = self.by_layer.shape == (shape[0], d_model)
         if not fits:
-            shape = " x ".join(map(str, host.shape))
             raise InputError(
                 f"a shift of {self.site} with shape {list(self.vectors.shape)} does not fit {host.name} "
-                f"({shape}, d_model {host.d_model})"
+                f"({' x '.join(map(str, shape))}, d_model {d_model})"
             )
 
     def at(self, layer: int) -> Float[Tensor, "..."]:
         """One layer's vectors, shaped like one position of the activation that they are added to."""
-        return self.vectors[layer] if self.site == "z" else self.by_layer[layer]
+        return self.vectors[layer] if self._kind == "z" else self.by_layer[layer]
 
     def hooks(self, alpha: float = 1.0, *, positions: Steered | None = None, transfer: bool = False) -> FwdHooks:
         """`fwd_hooks` that add `alpha` times the shift, one for each layer that it moves.
@@ -201,6 +214,8 @@ class Shift:
         return [(name, ProjectOut(shift, layer, alpha)) for layer, name in shift._points().items()]
 
     def _aimed(self, positions: Steered | None, transfer: bool) -> Shift:
+        if self.site.startswith(VISION) and positions not in (None, "image", "all"):
+            raise InputError(f"a shift of {self.site} acts at every patch, not at {positions!r}; leave out positions=")
         return replace(self.transferred() if transfer else self, positions=positions or self.positions)
 
     def _points(self) -> dict[int, str]:
@@ -253,7 +268,7 @@ class ShiftHook(FittedHook):
 
     def _changed(self, x: Tensor, change: Tensor, hook: Any) -> Tensor:
         """`x + change` at the shift's positions, and `x` elsewhere."""
-        if self.source.positions == "all" or self.source.site == "image_embed":
+        if self.source.positions == "all" or self.source.precedes_tokens:
             return x + change
         where = self._where(x, hook)
         return torch.where(where.view(*where.shape, *[1] * (x.ndim - 2)), x + change, x)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
@@ -23,6 +23,16 @@ _IMPLEMENTATION = "ictlens"
 _KERNEL: ContextVar[Callable[..., Tensor] | None] = ContextVar("kernel", default=None)
 
 
+class Operands(NamedTuple):
+    """What one call of an attention function was given."""
+
+    query: Float[Tensor, "batch head pos d_head"]
+    key: Float[Tensor, "batch kv_head key_pos d_head"]
+    value: Float[Tensor, "batch kv_head key_pos d_head"]
+    mask: Tensor | None
+    scaling: float
+
+
 class _Rerouted(ReroutedConfig):
     """The config of a layer that attends through `_attend`, with the edits to make there."""
 
@@ -30,14 +40,14 @@ class _Rerouted(ReroutedConfig):
         super().__init__(config, _IMPLEMENTATION)
         self.edits: dict[Edit, tuple[str, Run]] = {}
 
-    def apply(self, step: str, x: Tensor) -> Tensor:
+    def apply(self, step: str, x: Any) -> Any:
         for edit, (at, _) in list(self.edits.items()):
             x = edit(x) if at == step else x
         return x
 
 
 def in_attention(find: Find, run: Run, step: str) -> Tap:
-    """`step` is `rot_q`, `attn_scores` or `pattern`."""
+    """`step` is `rot_q`, `attn_scores` or `pattern`; or `operands`, which can only be read."""
 
     def tap(edit: Edit) -> Callable[[], None]:
         attention = find()
@@ -74,6 +84,7 @@ def _attend(
 ) -> tuple[Float[Tensor, "batch pos head d_head"], Tensor | None]:
     config: _Rerouted = module.config
     query = config.apply("rot_q", query.transpose(1, 2)).transpose(1, 2)
+    config.apply("operands", Operands(query, key, value, attention_mask, kwargs["scaling"]))
     if attention_implementation(config.original) != "sdpa":
         eager = sys.modules[type(module).__module__].eager_attention_forward
         z, weights = eager(module, query, key, value, attention_mask, **kwargs)
@@ -87,10 +98,15 @@ def _attend(
     now = runs[0].current
     with without_autocast():
         edited, changed = _written_out(config, query, key, value, attention_mask, now.length if now else None, kwargs)
+    return with_changes(z, edited, changed), weights
+
+
+def with_changes(z: Tensor, edited: Tensor, changed: Tensor) -> Float[Tensor, "... head d_head"]:
+    """The model's own output of attention, but for the rows in which a hook changed something."""
     edited = edited.to(z.dtype)
     if edited.requires_grad:  # the model's own value, with gradients that pass through the hook points
         z = z.detach() + (edited - edited.detach())
-    return torch.where(changed, edited, z).contiguous(), weights
+    return torch.where(changed, edited, z).contiguous()
 
 
 def _written_out(
@@ -114,11 +130,18 @@ def _written_out(
     visible = visible | ~visible.any(-1, keepdim=True)  # left padding sees nothing, which would give NaN
     dropped = (length or key.shape[2]) - key.shape[2]
     scores = nn.functional.pad(scores.masked_fill(~visible, -torch.inf), (dropped, 0), value=-torch.inf)
-    new_scores = config.apply("attn_scores", scores.clone())
+    return through_hooks(config.apply, scores, value, dtype)
+
+
+def through_hooks(
+    apply: Callable[[str, Tensor], Tensor], scores: Tensor, value: Tensor, dtype: torch.dtype
+) -> tuple[Float[Tensor, "batch pos head d_head"], Bool[Tensor, "batch pos head 1"]]:
+    """Attention from its scores on, and the rows that `apply` changed. `value` may lack the first keys."""
+    new_scores = apply("attn_scores", scores.clone())
     pattern = new_scores.softmax(-1).to(dtype)
-    new_pattern = config.apply("pattern", pattern.clone())
+    new_pattern = apply("pattern", pattern.clone())
     changed = ((new_scores != scores) | (new_pattern != pattern)).any(-1, keepdim=True)
-    return (new_pattern[..., dropped:].to(exact) @ value).transpose(1, 2), changed.transpose(1, 2)
+    return (new_pattern[..., -value.shape[2] :].to(value.dtype) @ value).transpose(1, 2), changed.transpose(1, 2)
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)

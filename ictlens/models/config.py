@@ -6,6 +6,24 @@ import torch
 
 
 @dataclass(frozen=True)
+class VisionConfig:
+    """The vision tower's sizes."""
+
+    n_layers: int
+    n_heads: int
+    d_head: int
+    d_model: int
+    d_mlp: int
+    n_layers_used: int
+    """How many of its layers the image features pass through. LLaVA runs its last one, and drops the result."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Layers, heads, d_head."""
+        return self.n_layers, self.n_heads, self.d_head
+
+
+@dataclass(frozen=True)
 class Config:
     """The language model's sizes, and where its weights are now."""
 
@@ -21,6 +39,8 @@ class Config:
     n_ctx: int
     device: torch.device
     dtype: torch.dtype
+    vision: VisionConfig | None = None
+    """None for a tower that has no hook points."""
     # ActivationCache reads these two.
     normalization_type: str = field(default="RMS", repr=False)
     attn_only: bool = field(default=False, repr=False)

@@ -2,17 +2,19 @@
 
 import copy
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens.utilities import Slice
 
 from ictlens.core.errors import InputError
-from ictlens.core.heads import Head
+from ictlens.core.heads import UNKNOWN_TOWER, Head
 from ictlens.core.images import ImageLike
 from ictlens.core.interventions import Host
 from ictlens.core.model_id import ModelId
@@ -24,25 +26,37 @@ from ictlens.models.eager import uncompiled
 from ictlens.models.families import FAMILIES, UNLISTED
 from ictlens.models.generation import Ends, fed_tokens, in_effect, require_one_pass_per_token, settled
 from ictlens.models.hookable import Hookable
-from ictlens.models.identity import Identity
+from ictlens.models.identity import Adapters, Identity
 from ictlens.models.inputs import Inputs, Prompter, Prompts, left_padded
 from ictlens.models.loading import load, require_own_processor
 from ictlens.models.memo import ImageMemo
 from ictlens.models.names import NamesFilter
 from ictlens.models.parts import Parts, inputs_of
 from ictlens.models.points import LivePoint
-from ictlens.models.positions import Positions
+from ictlens.models.positions import UNKNOWN, Positions
 from ictlens.models.private import uncompiled_module
+from ictlens.models.resuming import (
+    PASS_TOKENS,
+    Origins,
+    deepstack_levels,
+    is_skipped,
+    is_stream,
+    later_layers,
+    without_pixels,
+)
 from ictlens.models.run import Run
-from ictlens.models.selfcheck import self_check
+from ictlens.models.selfcheck import self_check, tower_passes
 from ictlens.models.taps import on_image_tokens, on_output
 from ictlens.models.template import Template
+from ictlens.models.vision.blocks import Vision
+from ictlens.models.vision.points import is_hooked
 from ictlens.models.weights import Weights
 lazy from ictlens.engine.prefix import PrefixPath
+lazy from ictlens.models.vision.boxes import patch_boxes
 
 
 class HookedLVLM(Weights, Hookable):
-    """A vision-language model with TransformerLens's hook points on its language model.
+    """A vision-language model with TransformerLens's hook points on its language model and its vision tower.
 
     Args:
         hf_model: A loaded transformers model, which may be quantised, offloaded or wrapped by PEFT. It is
@@ -73,11 +87,15 @@ class HookedLVLM(Weights, Hookable):
         n_ctx = parts.decoder.config.max_position_embeddings
         template = Template(processor, parts.visual_tokens)
         self.prompter = Prompter(processor, family, parts.image_token, n_ctx, template, tiling, pad)
-        self.identity, self.image_memo = Identity(parts), ImageMemo(parts, family)
+        self.run = run = Run(parts, template, self._accept_attached)
+        self.identity, self.image_memo = Identity(parts), ImageMemo(parts, family, partial(is_hooked, run))
         self.image_memo.gradients = vision_gradients
+        self._origins = Origins(parts, self.prompter)
         self.hf_model, self.processor = hf_model, processor
 
-        self.run = run = Run(parts, template, self._accept_attached)
+        self.vision: Vision | None = None
+        with suppress(LookupError, AttributeError):  # the decoder's hook points do not need the tower's
+            self.vision = Vision(run, parts)
         self.hook_embed = LivePoint(run, on_output(parts.full.get_input_embeddings))
         self.hook_image_embed = LivePoint(run, on_image_tokens(parts, run), pos_dim=None)
         self.blocks: Any = nn.ModuleList(Block(run, parts, layer) for layer in range(len(parts.decoder.layers)))
@@ -87,6 +105,9 @@ class HookedLVLM(Weights, Hookable):
         self.eval()
         if family is UNLISTED:
             self_check(self)
+            if self.vision and not tower_passes(self):
+                self.vision = None
+                self.setup()
 
     @classmethod
     def from_pretrained(
@@ -145,27 +166,41 @@ class HookedLVLM(Weights, Hookable):
             n_ctx=self.prompter.n_ctx,
             device=parts.device,
             dtype=parts.dtype,
+            vision=self.vision.tower.config if self.vision else None,
         )
 
     @property
     def id(self) -> ModelId:
         """The model's name, shape and sketches of its present weights and adapters. Each use reads every weight."""
+        return self._id(None)
+
+    def _id(self, adapters: Adapters | None) -> ModelId:
         cfg = self.cfg
         with self.run.lock:
-            return self.identity.model_id(cfg.model_name, cfg.shape)
+            return self.identity.model_id(cfg.model_name, cfg.shape, adapters)
 
     def provenance(self) -> Provenance:
         """This model, and how it prepares images."""
         return self.host().provenance
 
-    def host(self, prompter: Prompter | None = None) -> Host:
+    def host(self, prompter: Prompter | None = None, adapters: Adapters | None = None) -> Host:
         """The model's shape and provenance, which a shift's `check` compares with its own."""
         cfg, prompter = self.cfg, prompter or self.prompter
 
         def describe() -> Provenance:
-            return Provenance(self.id, prompter.preprocessing | prompter.image_settings)
+            return Provenance(self._id(adapters), prompter.preprocessing | prompter.image_settings)
 
-        return Host(cfg.model_name, cfg.shape, cfg.d_model, describe, self.names_to_cache)
+        tower = (cfg.vision.shape, cfg.vision.d_model) if cfg.vision else None
+        return Host(cfg.model_name, cfg.shape, cfg.d_model, describe, self.names_to_cache, tower)
+
+    def patch_boxes(self, image: ImageLike) -> Float[Tensor, "view patch 4"]:
+        """Each tower patch's x0, y0, x1, y1 in pixels of the upright image, in the order in which hooks see them.
+
+        A class token, and a patch that shows only padding, has NaN.
+        """
+        if self.vision is None:
+            raise InputError(UNKNOWN_TOWER)
+        return patch_boxes(self.prompter, self.vision.tower, image)
 
     def all_head_labels(self) -> list[str]:
         """`L0H0`, `L0H1`, ..., in the order of a flattened [layer, head] tensor."""
@@ -188,38 +223,100 @@ class HookedLVLM(Weights, Hookable):
         *,
         image: ImageLike = None,
         return_type: Literal["logits", "loss", "both"] | None = "logits",
+        start_at_layer: int | None = None,
         stop_at_layer: int | None = None,
+        tokens: Prompts | None = None,
+        attention_mask: Int[Tensor, "batch pos"] | None = None,
     ) -> Any:
         """Logits [batch, pos, d_vocab]; the mean next-token loss over text tokens; both; or None.
 
         With `stop_at_layer`, that layer and all after it are not run, and the residual stream comes back.
+
+        With `start_at_layer`, the first argument is the residual stream that enters that layer, and nothing before it
+        is run. `tokens` is then what `prepare` returned for the stream's prompt, and `attention_mask` marks its
+        padding. Both can be left out for a stream that this model returned or cached.
         """
         if return_type not in ("logits", "loss", "both", None):
             raise InputError(f"return_type={return_type!r}; choose 'logits', 'loss', 'both' or None")
-        inputs = self.prepare(prompts, image=image)
+        inputs = self._inputs(prompts, image, start_at_layer, tokens, attention_mask)
+        start = None if start_at_layer is None else self._layer("start_at_layer", start_at_layer)
+        stop = None if stop_at_layer is None else self._layer("stop_at_layer", stop_at_layer)
+        if stop is not None and stop < (start or 0):
+            raise InputError(f"stop_at_layer={stop_at_layer} comes before start_at_layer={start_at_layer}")
         with self.run.driving(inputs):
-            arguments = {**self.image_memo.encoded(inputs), "use_cache": False}
-            if stop_at_layer is None and return_type is not None:
-                logits = self.hf_model(**arguments).logits
+            whole = self._from_pixels(inputs) if start is None else self._from_stream(prompts, inputs, start)
+            if stop is None and return_type is not None:
+                logits = whole()
                 if return_type == "logits":
                     return logits
                 return (logits, self._loss(logits, inputs)) if return_type == "both" else self._loss(logits, inputs)
             stages = [*self.parts.decoder.layers, self.parts.decoder.norm]
-            if stop_at_layer is None:
-                stop = self.unembed
-            elif abs(stop_at_layer) < len(stages):
-                stop = stages[stop_at_layer - (stop_at_layer < 0)]
-            else:
-                raise InputError(f"stop_at_layer={stop_at_layer}, but this model has {len(self.blocks)} layers")
             with uncompiled():
-                args, _ = inputs_of(stop, lambda: self.hf_model(**arguments))
-            if stop_at_layer is not None:
+                args, _ = inputs_of(self.unembed if stop is None else stages[stop], whole)
+            if stop is not None:
+                self._origins.note(args[:1], inputs)
                 return args[0]
             self.run.finish(skipped=self.hook_unembed)
             return None
 
+    def _layer(self, option: str, layer: int) -> int:
+        if abs(layer) > len(self.blocks):
+            raise InputError(f"{option}={layer}, but this model has {len(self.blocks)} layers")
+        return layer + len(self.blocks) * (layer < 0)
+
+    def _inputs(self, first: Any, image: ImageLike, start: int | None, tokens: Any, mask: Tensor | None) -> Inputs:
+        """The inputs of a run: those of its prompts, or those that its residual stream was made from."""
+        given = isinstance(first, Tensor) and first.is_floating_point() and first.ndim == 3
+        if start is None:
+            if given or tokens is not None or mask is not None:
+                raise InputError("a residual stream, tokens= and attention_mask= are for a run with start_at_layer=")
+            return self.prepare(first, image=image)
+        if not given or first.shape[2] != self.cfg.d_model:
+            raise InputError(f"with start_at_layer, give the residual stream: [batch, pos, {self.cfg.d_model}]")
+        if image is None and isinstance(tokens, Tensor | None):
+            inputs = self._origins.complete(first, tokens, mask)
+        elif tokens is None:
+            raise InputError(f"an image alone does not say where its tokens are in the stream; {PASS_TOKENS}")
+        else:
+            inputs = self.prepare(tokens, image=image).changed({} if mask is None else {"attention_mask": mask.long()})
+        for name in ("input_ids", "attention_mask"):
+            if name in inputs and inputs[name].shape != first.shape[:2]:
+                found = f"{name} is {list(inputs[name].shape)}"
+                raise InputError(f"the stream is {list(first.shape)}, but {found}; {PASS_TOKENS}")
+        return inputs.placed(self.parts.device, self.parts.dtype)
+
+    def _from_pixels(self, inputs: Inputs) -> Callable[[], Tensor]:
+        """The function that runs the whole model, and returns its logits."""
+        arguments = self.image_memo.encoded(inputs)
+        return lambda: self.hf_model(**arguments | {"use_cache": False}).logits
+
+    def _from_stream(self, stream: Any, inputs: Inputs, start: int) -> Callable[[], Tensor]:
+        """The function that runs the model from a layer on. The model's own code makes the masks and positions."""
+        if skipped := [name for name in self.list_hooks() if is_skipped(name, start)]:
+            raise InputError(f"start_at_layer={start} skips {skipped[0]}, so its hook cannot fire; start earlier")
+        has_image = any(name in inputs for name in ("image_grid_thw", "video_grid_thw"))
+        if not (has_image and start < deepstack_levels(self.parts)):
+            arguments = dict(without_pixels(inputs))
+        elif (arguments := self.image_memo.encoded(inputs)).keys() == without_pixels(inputs).keys():
+            raise InputError(f"this model adds image features after layer {start} too; {PASS_TOKENS}")
+        arguments |= {"input_ids": inputs["input_ids"].clamp_min(0), "use_cache": False}
+        with uncompiled():
+            _, handed = inputs_of(self.parts.decoder, lambda: self.hf_model(**arguments))
+        if now := self.run.current:
+            now.rows = self.run.rows(inputs)
+
+        def logits() -> Tensor:
+            with uncompiled():
+                result = self.unembed(later_layers(self.parts.decoder, handed, stream, start))
+            self.run.finish()
+            return result
+
+        return logits
+
     def _loss(self, logits: Float[Tensor, "batch pos d_vocab"], inputs: Inputs) -> Float[Tensor, ""]:
         ids = inputs["input_ids"].to(logits.device)
+        if (ids == UNKNOWN).any():
+            raise InputError(f"a loss needs the tokens of the residual stream; {PASS_TOKENS}")
         real = inputs.get("attention_mask", torch.ones_like(ids)).to(logits.device).bool()
         scored = real[:, :-1] & real[:, 1:] & ~self.parts.is_visual(ids[:, 1:])
         return nn.functional.cross_entropy(logits[:, :-1][scored].float(), ids[:, 1:][scored])
@@ -239,16 +336,25 @@ class HookedLVLM(Weights, Hookable):
 
         By default it holds `hook_z` and the residual stream; `names_filter` (a name, names or a predicate)
         asks for others. `pos_slice=-1` keeps each row's last real token. `options` are `device`,
-        `incl_bwd`, `return_type` and `stop_at_layer`, as in TransformerLens.
+        `incl_bwd` and those of `forward`, as in TransformerLens. The vision tower's activations are [view, patch, ...],
+        and neither `pos_slice` nor `remove_batch_dim` changes them.
         """
-        inputs = self.prepare(prompts, image=image)
+        start = options.get("start_at_layer")
+        inputs = self._inputs(prompts, image, start, options.get("tokens"), options.get("attention_mask"))
+        if start is not None:
+            options["image"] = image
+            if names_filter is None or callable(names_filter):  # one that is asked for by name must fire
+                names, start = self.names_to_cache(names_filter), self._layer("start_at_layer", start)
+                names_filter = [name for name in names if not is_skipped(name, start)] or names
         output, activations = super().run_with_cache(
-            inputs,
+            inputs if start is None else prompts,
             names_filter=names_filter,
             pos_slice=pos_slice,
             remove_batch_dim=remove_batch_dim,
             **options,
         )
+        if Slice.unwrap(pos_slice).mode == "identity":
+            self._origins.note((each for name, each in activations.items() if is_stream(name)), inputs)
         if not return_cache_object:
             return output, activations
         cache = Cache(activations, self, has_batch_dim=not remove_batch_dim)
@@ -304,7 +410,7 @@ class HookedLVLM(Weights, Hookable):
         with self.hooks([(name, steps) for name in self.names_to_cache(names_filter)]):
             replies, tokens = self._generate(inputs, arguments, as_list=isinstance(prompts, list | tuple))
         fed = fed_tokens(inputs, self.prompter.reply_lengths(inputs), tokens, ends)
-        return replies, Cache(steps.joined(), self).describe(fed, Positions(self.run.rows(fed)), Slice(None))
+        return replies, Cache(steps.joined(), self).describe(fed, Positions(self.run.rows(fed)), Slice(None), inputs)
 
     def _generate(self, inputs: Inputs, arguments: dict[str, Any], *, as_list: bool) -> tuple[Any, Tensor]:
         """What `generate` returns, and the ids of prompts and replies."""

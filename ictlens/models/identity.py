@@ -38,18 +38,30 @@ class _Weight(NamedTuple):
     """For an adapter's tensor, how strongly that adapter acts."""
 
 
+type Adapters = tuple[_Weight, ...]
+"""The tensors of the adapters that were active at some moment, and how strongly each acted."""
+
+
 class Identity:
     """Describes one model as it is now. Each call hashes every tensor, and sketches those that have changed."""
 
     def __init__(self, parts: Parts) -> None:
         self._parts, self._sketches = parts, dict[str, Sketch]()
 
-    def model_id(self, name: str, shape: tuple[int, ...]) -> ModelId:
-        """What tells this model from others, whatever its dtype. On the meta device it has only a name and shape."""
+    def adapters(self) -> Adapters:
+        """The adapters that are active now. No weight is read."""
+        modules = self._parts.full.named_modules()
+        return tuple(each for name, module in modules for each in _adapter_weights(module, f"{name}."))
+
+    def model_id(self, name: str, shape: tuple[int, ...], adapters: Adapters | None = None) -> ModelId:
+        """What tells this model from others, whatever its dtype. On the meta device it has only a name and shape.
+
+        `adapters` count in place of those that are active now.
+        """
         groups: tuple[dict[str, Sketch], ...] = ({}, {})
         sketches, counts = {}, Counter[str]()
         with torch.no_grad(), without_autocast():
-            for weight, hashed, tensor in self._read(portable=False):
+            for weight, hashed, tensor in self._read(adapters, portable=False):
                 quantised, scale = weight.attribute is None, 1.0 if weight.scale is None else weight.scale
                 key = f"{hashed} {scale}"
                 sketches[key] = self._sketches.get(key) or _sketch(tensor, quantised, scale)
@@ -74,9 +86,11 @@ class Identity:
             "weights hash": digest([(hashed, each.scale) for each, hashed, _ in self._read(portable=True)])[:16],
         }
 
-    def _read(self, *, portable: bool) -> Iterator[tuple[_Weight, str, Tensor]]:
+    def _read(self, adapters: Adapters | None = None, *, portable: bool) -> Iterator[tuple[_Weight, str, Tensor]]:
         """Each weight with its hash and its tensor; for a quantised one, its product with the probe vectors."""
         weights = list(_weights(self._parts.full, ""))
+        if adapters is not None:
+            weights = [*(each for each in weights if each.scale is None), *adapters]
         stored = {each: getattr(each.module, each.attribute) for each in weights if each.attribute}
         at_hand = {each: tensor for each, tensor in stored.items() if not tensor.is_meta}
         hashes = dict(zip(at_hand, tensor_hashes(at_hand.values(), portable=portable), strict=True))
@@ -152,12 +166,7 @@ def _weights(module: Any, prefix: str) -> Iterable[_Weight]:
     """The weights in effect, under the names that they have without PEFT's wrappers."""
     if base := _wrapped(module):
         yield from _weights(base, prefix)
-        for adapter in active_adapters(module):
-            scale = float(getattr(module, "scaling", {}).get(adapter, 1))
-            for name, _ in module.named_parameters():
-                if adapter in (steps := name.split(".")):
-                    owner, public = module.get_submodule(".".join(steps[:-1])), [s for s in steps if s != adapter]
-                    yield _Weight(prefix + "_".join(public), owner, steps[-1], scale)
+        yield from _adapter_weights(module, prefix)
         return
     own = dict(module.named_parameters(recurse=False))
     if hasattr(module, "in_features") and hasattr(module, "out_features") and not _is_plain(module, own.get("weight")):
@@ -166,6 +175,15 @@ def _weights(module: Any, prefix: str) -> Iterable[_Weight]:
     yield from (_Weight(prefix + name, module, name) for name in own)
     for name, child in module.named_children():
         yield from _weights(child, f"{prefix}{name}.")
+
+
+def _adapter_weights(module: Any, prefix: str) -> Iterable[_Weight]:
+    for adapter in active_adapters(module):
+        scale = float(getattr(module, "scaling", {}).get(adapter, 1))
+        for name, _ in module.named_parameters():
+            if adapter in (steps := name.split(".")):
+                owner, public = module.get_submodule(".".join(steps[:-1])), [s for s in steps if s != adapter]
+                yield _Weight(prefix + "_".join(public), owner, steps[-1], scale)
 
 
 def _is_plain(linear: Any, weight: Tensor | None) -> bool:

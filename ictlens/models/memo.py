@@ -2,7 +2,7 @@
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -33,8 +33,8 @@ class ImageMemo:
     gradients = False
     """Whether to run the tower with gradients, and so every time."""
 
-    def __init__(self, parts: Parts, family: Family) -> None:
-        self._parts, self._family = parts, family
+    def __init__(self, parts: Parts, family: Family, is_hooked: Callable[[], bool]) -> None:
+        self._parts, self._family, self._is_hooked = parts, family, is_hooked
         self._kept: OrderedDict[Hashable, _Features] = OrderedDict()
         self._state: object = None
         self._output: Any = None
@@ -55,7 +55,7 @@ class ImageMemo:
     def encoded(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The model's arguments, with image features in place of the pixels.
 
-        The pixels stay if the tower has to run: for gradients, a torch hook on or around it, training mode or a video.
+        The pixels stay if the tower has to run: for gradients, a hook in or around it, training mode or a video.
         Features from the fast kernels never serve ordinary runs. Those of a photo that was first seen in a batch
         carry that batch's rounding, since torch's last bits can depend on the size of a batch.
         """
@@ -112,7 +112,7 @@ class ImageMemo:
 
     def _serves(self, inputs: Mapping[str, Any], modules: list[nn.Module]) -> bool:
         parts = self._parts
-        if "mm_encoder_outputs" not in inspect.signature(type(parts.core).forward).parameters:
+        if self._is_hooked() or "mm_encoder_outputs" not in inspect.signature(type(parts.core).forward).parameters:
             return False
         if torch.is_grad_enabled() and (self.gradients or inputs["pixel_values"].requires_grad):
             return False

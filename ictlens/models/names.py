@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from ictlens.core.errors import InputError
+from ictlens.core.heads import UNKNOWN_TOWER, VISION
 
 type NamesFilter = str | Sequence[str] | Callable[[str], bool]
 
@@ -22,6 +23,8 @@ _ALIASES = {
     "hook_embed": "embed.hook_out",
     "hook_image_embed": "vision_projector.hook_out",
     "hook_unembed": "unembed.hook_out",
+    "vision.hook_embed": "vision.embed.hook_out",
+    "vision.projector.hook_in": "vision_projector.hook_in",
 }
 _FAMILIAR = {alias: name for name, alias in _ALIASES.items()}
 _BY_NAME = re.compile(r"^vision\.|\.hook_[qkv]_input$")
@@ -82,6 +85,8 @@ def select(wanted: NamesFilter, names: Collection[str]) -> list[str]:
         chosen = list(dict.fromkeys(map(familiar, [wanted] if isinstance(wanted, str) else wanted)))
     for name in chosen:
         if name not in names:
+            if name.startswith(VISION) and not any(each.startswith(VISION) for each in names):
+                raise InputError(UNKNOWN_TOWER)
             close = "".join(f" (did you mean {guess!r}?)" for guess in difflib.get_close_matches(name, names, 1))
             raise InputError(f"no hook point is named {name!r}{close}; model.hook_dict lists them all")
     if not chosen:

@@ -35,6 +35,12 @@ class LivePoint(HookPoint):
         self._untap: Callable[[], None] | None = None
         self._tap_number = 0
 
+    def layer(self) -> int:
+        """The number of the layer that it is in: the decoder's, or under `vision.` the tower's."""
+        for part in filter(str.isdigit, str(self.name).split(".")):
+            return int(part)
+        raise InputError(f"{self.name} is in no layer")
+
     @property
     def positions(self) -> Positions:
         """Inside a hook function: masks of the tokens that its activation holds, each [batch, pos]."""

@@ -1,5 +1,7 @@
 """A trial run that a model of an unlisted family must pass before it is trusted."""
 
+import re
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,20 +27,41 @@ def self_check(model: Any) -> None:
         ) from error
 
 
+def tower_passes(model: Any) -> bool:
+    """Whether the hook points under `vision.` mean what their names say, in the tower's first layer."""
+    names = [name for name in model.hook_dict if name.startswith("vision.") and not re.search(r"\.[1-9]", name)]
+    try:
+        with torch.no_grad():
+            _, cache = model.run_with_cache(_PROMPTS[0], image=_picture(), names_filter=names, stop_at_layer=0)
+        _require_residual(model, cache, "vision.", 0)
+        pattern, v, z = (cache[f"vision.{kind}", 0].float() for kind in ("pattern", "v", "z"))
+        _agree(model, "the pattern mixes the values", (pattern @ v.transpose(1, 2)).transpose(1, 2), z)
+        return z.shape[:2] == model.patch_boxes(_picture()).shape[:2]
+    except Exception:  # an unknown architecture can fail in any way
+        return False
+
+
+def _picture() -> Image.Image:
+    return Image.radial_gradient("L").resize((96, 64)).convert("RGB")
+
+
+def _agree(model: Any, claim: str, found: Tensor, expected: Tensor) -> None:
+    tolerance, expected = max(1e-3, 8 * torch.finfo(model.cfg.dtype).eps), expected.float().cpu()
+    if not (found.float().cpu() - expected).norm() <= tolerance * expected.norm():
+        raise InputError(f"it is not true that {claim}")
+
+
+def _require_residual(model: Any, cache: Any, side: str, layer: int) -> None:
+    pre, mid, post = (cache[f"{side}resid_{at}", layer] for at in ("pre", "mid", "post"))
+    _agree(model, "attention adds to the residual stream", pre + cache[f"{side}attn_out", layer], mid)
+    _agree(model, "the MLP adds to the residual stream", mid + cache[f"{side}mlp_out", layer], post)
+
+
 def _trial(model: Any) -> None:
-    tolerance = max(1e-3, 8 * torch.finfo(model.cfg.dtype).eps)
-
-    def agree(claim: str, found: Tensor, expected: Tensor) -> None:
-        expected = expected.float().cpu()
-        if not (found.float().cpu() - expected).norm() <= tolerance * expected.norm():
-            raise InputError(f"it is not true that {claim}")
-
-    image = Image.radial_gradient("L").resize((96, 64)).convert("RGB")
+    image, agree = _picture(), partial(_agree, model)
     logits, cache = model.run_with_cache(_PROMPTS[0], image=image, pos_slice=-1, device="cpu")
     for layer in range(model.cfg.n_layers):
-        pre, mid, post = (cache[f"resid_{at}", layer] for at in ("pre", "mid", "post"))
-        agree("attention adds to the residual stream", pre + cache["attn_out", layer], mid)
-        agree("the MLP adds to the residual stream", mid + cache["mlp_out", layer], post)
+        _require_residual(model, cache, "", layer)
     final = cache["ln_final.hook_in"]
     normed = final / cache["scale"] * model.ln_final.weight.cpu()
     agree("its norms are RMS norms", normed, model.ln_final(final.to(logits.device)))

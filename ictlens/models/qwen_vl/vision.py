@@ -22,22 +22,24 @@ def _resized(table: Float[Tensor, "stored width"], count: int) -> Float[Tensor, 
     return rearrange(grid, "1 c h w -> (h w) c").to(table.dtype)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor) -> Float[Tensor, "batch pos width"]:
-    """From three [batch, pos, head, d_head] tensors."""
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+class _Attend(nn.Module):
+    """Attention from three [batch, pos, head, d_head] tensors. It is a module so that hooks can reach them."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Float[Tensor, "batch pos width"]:
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
 class _SelfAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads = heads
+        self.num_heads, self.attend = heads, _Attend()
         self.in_proj, self.out_proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
 
     def forward(self, x: Float[Tensor, "batch pos width"]) -> Float[Tensor, "batch pos width"]:
         # Query, key and value alternate within each head.
-        qkv = rearrange(self.in_proj(x), "b p (head part d) -> part b p head d", head=self.heads, part=3)
-        return self.out_proj(_attend(*qkv))
+        qkv = rearrange(self.in_proj(x), "b p (head part d) -> part b p head d", head=self.num_heads, part=3)
+        return self.out_proj(self.attend(*qkv))
 
 
 class VisualBlock(nn.Module):
@@ -58,14 +60,15 @@ class VisualBlock(nn.Module):
 class _CrossAttention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.heads = max(1, width // _RESAMPLER_D_HEAD)
+        self.num_heads, self.attend = max(1, width // _RESAMPLER_D_HEAD), _Attend()
         self.in_proj_weight = nn.Parameter(torch.zeros(3 * width, width))
         self.in_proj_bias = nn.Parameter(torch.zeros(3 * width))
         self.out_proj = nn.Linear(width, width)
 
     def forward(self, *qkv: Float[Tensor, "batch _ width"]) -> Float[Tensor, "batch query width"]:
         parts = zip(qkv, self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3), strict=True)
-        return self.out_proj(_attend(*(functional.linear(*part).unflatten(-1, (self.heads, -1)) for part in parts)))
+        heads = (functional.linear(*part).unflatten(-1, (self.num_heads, -1)) for part in parts)
+        return self.out_proj(self.attend(*heads))
 
 
 class Resampler(nn.Module):
