@@ -22,6 +22,7 @@ from ictlens.core.heads import UNKNOWN_TOWER, VISION, Site, hook_name
 from ictlens.core.photo_ids import ImageId
 from ictlens.core.provenance import Provenance
 from ictlens.models.identity import Adapters
+from ictlens.models.inputs import Inputs
 from ictlens.models.names import familiar
 from ictlens.models.points import LivePoint
 from ictlens.models.positions import UNKNOWN, Positions
@@ -164,7 +165,7 @@ class Cache(ActivationCache):
         inputs: Mapping[str, Any],
         positions: Positions,
         pos_slice: Slice,
-        prompts: Mapping[str, Any] | None = None,
+        prompts: Inputs | None = None,
     ) -> Cache:
         """Note the tokens that the activations belong to, and the model's adapters.
 

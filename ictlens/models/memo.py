@@ -52,6 +52,12 @@ class ImageMemo:
         """Forget every photo."""
         self._kept.clear()
 
+    def under_hooks(self) -> ImageMemo:
+        """An empty memo that serves in spite of vision hooks. Its owner must use it under the same ones each time."""
+        other = ImageMemo(self._parts, self._family, lambda: False)
+        other.max_bytes = self.max_bytes
+        return other
+
     def encoded(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The model's arguments, with image features in place of the pixels.
 

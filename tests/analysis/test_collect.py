@@ -26,6 +26,7 @@ def compare(model, photos, at):
     rows += [("A cat", None, "Yes")] * (at != "image")
     axes = (1, None) if at == "image" else (1,)
     names = [name for name, point in model.hook_dict.items() if point.pos_dim in axes and "blocks.0" not in name]
+    names = [name for name in names if not name.startswith("vision.")]
     names = names[:-1] if at == "last" else names  # with no logits, the prompts share their prefix
     found, expected, source = gathered(model, rows, names, at=at), {name: [] for name in names}, []
     for number, (text, image, reply) in enumerate(rows):

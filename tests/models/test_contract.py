@@ -53,7 +53,7 @@ def test_logits_equal_the_bare_models(family, photo):
 def test_every_hook_fires_once_and_an_edit_there_changes_the_output(family, photo):
     inputs = family.prepare(PROMPT, image=photo)
     plain = family(inputs)
-    for name in family.hook_dict:
+    for name in family.names_to_cache(everything):  # test_vision.py has those of the tower
         calls = []
 
         def edit(activation, hook, calls=calls):

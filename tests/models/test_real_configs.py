@@ -12,6 +12,7 @@ from conftest import picture
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from ictlens import HookedLVLM
+from ictlens.models.names import anywhere
 from ictlens.models.qwen_vl import checkpoint
 from ictlens.models.qwen_vl.processor import read_tokenizer
 
@@ -26,6 +27,14 @@ EXPECTED = {
     "Qwen2-VL-2B-Instruct-AWQ": ((28, 12, 128), 23 * 17, SYSTEM + QWEN),
     "Qwen2.5-VL-3B-Instruct": ((36, 16, 128), 23 * 17, SYSTEM + QWEN),
     "Qwen3-VL-4B-Instruct": ((36, 32, 128), 20 * 15, QWEN),
+}
+# The tower's layers, heads and d_head; its layers in use; and its patches.
+TOWERS = {
+    "llava-1.5-7b-hf": ((24, 16, 64), 23, 1 + 24 * 24),
+    "Qwen-VL-Chat": ((48, 16, 104), 48, 32 * 32),
+    "Qwen2-VL-2B-Instruct-AWQ": ((32, 16, 80), 32, 46 * 34),
+    "Qwen2.5-VL-3B-Instruct": ((32, 16, 80), 32, 46 * 34),
+    "Qwen3-VL-4B-Instruct": ((24, 16, 64), 24, 40 * 30),
 }
 
 
@@ -54,6 +63,10 @@ def test_the_full_size_model_wraps_and_its_processor_gives_the_known_prompt(shar
     ids = model.prompter(QUESTION, photo)["input_ids"][0].tolist()
     assert ids.count(model.parts.image_token) == len(model.image_token_boxes(photo)) == n_tokens
     assert model.to_string(ids) == prompt.format(model.processor.image_token * n_tokens)
+    tower = model.cfg.vision
+    assert (tower.shape, tower.n_layers_used, model.patch_boxes(photo).shape[1]) == TOWERS[name]
+    with model.hooks([(anywhere(lambda _: True), lambda x, hook: x)]):
+        assert f"vision.blocks.{tower.n_layers - 1}.attn.hook_pattern" in model.list_hooks()
     path = model.shared_prefix()
     assert [*path.prepare(photo)["input_ids"][0].tolist(), *path.suffix(QUESTION)] == ids
     assert {model.tokenizer.decode([token]).strip() for token in path.vocabulary.yes} == {"yes", "Yes", "YES"}

@@ -75,7 +75,7 @@ def test_hooks_caches_losses_and_gradients_are_the_whole_runs(model, photo):
     close(loss, model(inputs, return_type="loss"))
     close(dict(later), {name: each for name, each in whole.items() if "embed" not in name and ".0." not in name})
     _, bare = model.run_with_cache(before, start_at_layer=1, attention_mask=inputs["attention_mask"], pos_slice=-1)
-    close(bare.apply_slice_to_batch_dim(1)["z", 2], whole["z", 2][1, -1])
+    close(bare.apply_slice_to_batch_dim(1)["z", 2], whole["z", 2][1, -1:])
     with torch.enable_grad():
         _, whole = model.run_with_cache(inputs, return_type="loss", incl_bwd=True)
         model(before.requires_grad_(), start_at_layer=1, tokens=inputs, return_type="loss").backward()

@@ -272,6 +272,17 @@ def test_a_vision_shift_is_found_saved_checked_and_evaluated(model, photos, ques
         assert viz.head_heatmap(probes).data[0].z.shape == model.cfg.vision.shape[:2]
 
 
+def test_a_vision_shift_runs_the_tower_once_for_all_of_a_photos_questions(model, questions, tmp_path, monkeypatch):
+    tower, runs = type(model.hf_model.model.vision_tower), []
+    asked = [each for each in questions if each.image == questions[0].image]
+    shift = Shift(torch.randn(2, 16, generator=torch.Generator().manual_seed(0)), site="vision.resid_pre")
+    with monkeypatch.context() as patch:
+        patch.setattr(tower, "forward", lambda *a, forward=tower.forward, **k: runs.append(1) or forward(*a, **k))
+        run(model, asked, Method("mine", shift), Method("other", -shift), controls=False, out=tmp_path)
+    assert len(runs) == 2 < len(asked) * 2
+    assert_as_generate(model, tmp_path, "other", asked, (-shift).hooks(), 10)
+
+
 def test_a_cache_remembers_the_adapters_of_its_own_run(model):
     base = copy.deepcopy(model.hf_model)
     adapted = get_peft_model(base, LoraConfig(target_modules=["v_proj"], init_lora_weights=False))

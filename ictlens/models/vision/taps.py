@@ -117,7 +117,7 @@ class PatternTaps:
             raise InputError(f"{kind} shows no attention pattern; load with attn_implementation='sdpa'")
         return in_attention(self._attention, self._watch.run, "operands")(note)
 
-    def _apply(self, step: str, x: Tensor) -> Tensor:
+    def _through(self, step: str, x: Tensor) -> Tensor:
         for edit, at in list(self._edits.items()):
             x = edit(x) if at == step else x
         return x
@@ -132,7 +132,7 @@ class PatternTaps:
             scores = query.to(exact) @ key.to(exact).mT * scaling
             if mask is not None:
                 scores = scores.masked_fill(~mask if mask.dtype == torch.bool else mask != 0, -torch.inf)
-            edited, changed = through_hooks(self._apply, scores, value.to(exact), query.dtype)
+            edited, changed = through_hooks(self._through, scores, value.to(exact), query.dtype)
         if watch.tower.is_flat:
             edited, changed = (watch.as_flat(x, len(args[0])) for x in (edited, changed))
         return with_changes(args[0].unflatten(-1, edited.shape[-2:]), edited, changed).flatten(-2), *args[1:]

@@ -62,9 +62,8 @@ class Views(NamedTuple):
                 sizes = view_lengths(inputs[grids])
                 shares: Any = sizes
             else:
-                shares = (
-                    _shares(parts.core, family, inputs) if pixels == "pixel_values" else [1] * values.shape[:2].numel()
-                )
+                is_video = pixels != "pixel_values"
+                shares = [1] * values.shape[:2].numel() if is_video else _shares(parts.core, family, inputs)
                 sizes = [1] * len(shares)
             ends = (inputs["input_ids"] == token).sum(1).cpu().cumsum(0).numpy()
             middles = (np.cumsum(shares) - np.divide(shares, 2)) * ends[-1] / sum(shares)
