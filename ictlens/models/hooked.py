@@ -27,27 +27,21 @@ from ictlens.models.families import FAMILIES, UNLISTED
 from ictlens.models.generation import Ends, fed_tokens, in_effect, require_one_pass_per_token, settled
 from ictlens.models.hookable import Hookable
 from ictlens.models.identity import Adapters, Identity
-from ictlens.models.inputs import Inputs, Prompter, Prompts, left_padded
+from ictlens.models.inputs import Inputs, Prompter, Prompts, Systems, left_padded
 from ictlens.models.loading import load, require_own_processor
 from ictlens.models.memo import ImageMemo
+from ictlens.models.messages import is_batch
 from ictlens.models.names import NamesFilter
 from ictlens.models.parts import Parts, inputs_of
 from ictlens.models.points import LivePoint
 from ictlens.models.positions import UNKNOWN, Positions
 from ictlens.models.private import uncompiled_module
-from ictlens.models.resuming import (
-    PASS_TOKENS,
-    Origins,
-    deepstack_levels,
-    is_skipped,
-    is_stream,
-    later_layers,
-    without_pixels,
-)
+from ictlens.models.resuming import PASS_TOKENS, Origins, holds_stream, is_skipped, is_stream, resumed
 from ictlens.models.run import Run
 from ictlens.models.selfcheck import self_check, tower_passes
 from ictlens.models.taps import on_image_tokens, on_output
 from ictlens.models.template import Template
+from ictlens.models.videos import VideoLike
 from ictlens.models.vision.blocks import Vision
 from ictlens.models.vision.points import is_hooked
 from ictlens.models.weights import Weights
@@ -222,6 +216,8 @@ class HookedLVLM(Weights, Hookable):
         prompts: Prompts,
         *,
         image: ImageLike = None,
+        video: VideoLike = None,
+        system: Systems | None = None,
         return_type: Literal["logits", "loss", "both"] | None = "logits",
         start_at_layer: int | None = None,
         stop_at_layer: int | None = None,
@@ -238,13 +234,13 @@ class HookedLVLM(Weights, Hookable):
         """
         if return_type not in ("logits", "loss", "both", None):
             raise InputError(f"return_type={return_type!r}; choose 'logits', 'loss', 'both' or None")
-        inputs = self._inputs(prompts, image, start_at_layer, tokens, attention_mask)
+        inputs = self._inputs(prompts, start_at_layer, tokens, attention_mask, image=image, video=video, system=system)
         start = None if start_at_layer is None else self._layer("start_at_layer", start_at_layer)
         stop = None if stop_at_layer is None else self._layer("stop_at_layer", stop_at_layer)
         if stop is not None and stop < (start or 0):
             raise InputError(f"stop_at_layer={stop_at_layer} comes before start_at_layer={start_at_layer}")
         with self.run.driving(inputs):
-            whole = self._from_pixels(inputs) if start is None else self._from_stream(prompts, inputs, start)
+            whole = self._from_pixels(inputs) if start is None else resumed(self, prompts, inputs, start)
             if stop is None and return_type is not None:
                 logits = whole()
                 if return_type == "logits":
@@ -264,54 +260,18 @@ class HookedLVLM(Weights, Hookable):
             raise InputError(f"{option}={layer}, but this model has {len(self.blocks)} layers")
         return layer + len(self.blocks) * (layer < 0)
 
-    def _inputs(self, first: Any, image: ImageLike, start: int | None, tokens: Any, mask: Tensor | None) -> Inputs:
+    def _inputs(self, first: Any, start: int | None, tokens: Any, mask: Tensor | None, **shown: Any) -> Inputs:
         """The inputs of a run: those of its prompts, or those that its residual stream was made from."""
-        given = isinstance(first, Tensor) and first.is_floating_point() and first.ndim == 3
-        if start is None:
-            if given or tokens is not None or mask is not None:
-                raise InputError("a residual stream, tokens= and attention_mask= are for a run with start_at_layer=")
-            return self.prepare(first, image=image)
-        if not given or first.shape[2] != self.cfg.d_model:
-            raise InputError(f"with start_at_layer, give the residual stream: [batch, pos, {self.cfg.d_model}]")
-        if image is None and isinstance(tokens, Tensor | None):
-            inputs = self._origins.complete(first, tokens, mask)
-        elif tokens is None:
-            raise InputError(f"an image alone does not say where its tokens are in the stream; {PASS_TOKENS}")
-        else:
-            inputs = self.prepare(tokens, image=image).changed({} if mask is None else {"attention_mask": mask.long()})
-        for name in ("input_ids", "attention_mask"):
-            if name in inputs and inputs[name].shape != first.shape[:2]:
-                found = f"{name} is {list(inputs[name].shape)}"
-                raise InputError(f"the stream is {list(first.shape)}, but {found}; {PASS_TOKENS}")
-        return inputs.placed(self.parts.device, self.parts.dtype)
+        if start is not None:
+            return self._origins.inputs_for(first, tokens, mask, **shown)
+        if is_stream(first) or tokens is not None or mask is not None:
+            raise InputError("a residual stream, tokens= and attention_mask= are for a run with start_at_layer=")
+        return self.prepare(first, **shown)
 
     def _from_pixels(self, inputs: Inputs) -> Callable[[], Tensor]:
         """The function that runs the whole model, and returns its logits."""
-        arguments = self.image_memo.encoded(inputs)
-        return lambda: self.hf_model(**arguments | {"use_cache": False}).logits
-
-    def _from_stream(self, stream: Any, inputs: Inputs, start: int) -> Callable[[], Tensor]:
-        """The function that runs the model from a layer on. The model's own code makes the masks and positions."""
-        if skipped := [name for name in self.list_hooks() if is_skipped(name, start)]:
-            raise InputError(f"start_at_layer={start} skips {skipped[0]}, so its hook cannot fire; start earlier")
-        has_image = any(name in inputs for name in ("image_grid_thw", "video_grid_thw"))
-        if not (has_image and start < deepstack_levels(self.parts)):
-            arguments = dict(without_pixels(inputs))
-        elif (arguments := self.image_memo.encoded(inputs)).keys() == without_pixels(inputs).keys():
-            raise InputError(f"this model adds image features after layer {start} too; {PASS_TOKENS}")
-        arguments |= {"input_ids": inputs["input_ids"].clamp_min(0), "use_cache": False}
-        with uncompiled():
-            _, handed = inputs_of(self.parts.decoder, lambda: self.hf_model(**arguments))
-        if now := self.run.current:
-            now.rows = self.run.rows(inputs)
-
-        def logits() -> Tensor:
-            with uncompiled():
-                result = self.unembed(later_layers(self.parts.decoder, handed, stream, start))
-            self.run.finish()
-            return result
-
-        return logits
+        arguments = self.image_memo.encoded(inputs) | {"use_cache": False}
+        return lambda: self.hf_model(**arguments).logits
 
     def _loss(self, logits: Float[Tensor, "batch pos d_vocab"], inputs: Inputs) -> Float[Tensor, ""]:
         ids = inputs["input_ids"].to(logits.device)
@@ -326,6 +286,8 @@ class HookedLVLM(Weights, Hookable):
         prompts: Prompts,
         *,
         image: ImageLike = None,
+        video: VideoLike = None,
+        system: Systems | None = None,
         names_filter: NamesFilter | None = None,
         pos_slice: Any = None,
         remove_batch_dim: bool = False,
@@ -339,10 +301,10 @@ class HookedLVLM(Weights, Hookable):
         `incl_bwd` and those of `forward`, as in TransformerLens. The vision tower's activations are [view, patch, ...],
         and neither `pos_slice` nor `remove_batch_dim` changes them.
         """
-        start = options.get("start_at_layer")
-        inputs = self._inputs(prompts, image, start, options.get("tokens"), options.get("attention_mask"))
+        start, shown = options.get("start_at_layer"), {"image": image, "video": video, "system": system}
+        inputs = self._inputs(prompts, start, options.get("tokens"), options.get("attention_mask"), **shown)
         if start is not None:
-            options["image"] = image
+            options |= shown
             if names_filter is None or callable(names_filter):  # one that is asked for by name must fire
                 names, start = self.names_to_cache(names_filter), self._layer("start_at_layer", start)
                 names_filter = [name for name in names if not is_skipped(name, start)] or names
@@ -354,7 +316,7 @@ class HookedLVLM(Weights, Hookable):
             **options,
         )
         if Slice.unwrap(pos_slice).mode == "identity":
-            self._origins.note((each for name, each in activations.items() if is_stream(name)), inputs)
+            self._origins.note((each for name, each in activations.items() if holds_stream(name)), inputs)
         if not return_cache_object:
             return output, activations
         cache = Cache(activations, self, has_batch_dim=not remove_batch_dim)
@@ -376,23 +338,32 @@ class HookedLVLM(Weights, Hookable):
             return self(prompts, **options)
 
     def generate(
-        self, prompts: Prompts, *, image: ImageLike = None, max_new_tokens: int | None = None, **options: Any
+        self,
+        prompts: Prompts,
+        *,
+        image: ImageLike = None,
+        video: VideoLike = None,
+        system: Systems | None = None,
+        max_new_tokens: int | None = None,
+        **options: Any,
     ) -> Any:
-        """The reply without the prompt: a string for one prompt, a list for a list or a batch of several.
+        """The reply without the prompt: a string for one prompt or conversation, and a list for a batch.
 
         `options` go to transformers' `generate`, and may be in a `generation_config`. It is greedy unless they hold
         `do_sample=True`, or a `temperature` above 0, `top_k` or `top_p`, and gives up to 64 tokens unless they say
         otherwise. With `return_dict_in_generate=True`, transformers' own output comes back.
         """
-        inputs = left_padded(self.prepare(prompts, image=image))
+        inputs = left_padded(self.prepare(prompts, image=image, video=video, system=system))
         arguments = settled({**options, "max_new_tokens": max_new_tokens}, inputs.shape[1], self.tokenizer)
-        return self._generate(inputs, arguments, as_list=isinstance(prompts, list | tuple))[0]
+        return self._generate(inputs, arguments, as_list=is_batch(prompts))[0]
 
     def generate_with_cache(
         self,
         prompts: Prompts,
         *,
         image: ImageLike = None,
+        video: VideoLike = None,
+        system: Systems | None = None,
         max_new_tokens: int | None = None,
         names_filter: NamesFilter | None = None,
         device: Any = None,
@@ -402,13 +373,13 @@ class HookedLVLM(Weights, Hookable):
 
         The last is never fed to the model. `cache.input_ids` holds the tokens that were.
         """
-        inputs = left_padded(self.prepare(prompts, image=image))
+        inputs = left_padded(self.prepare(prompts, image=image, video=video, system=system))
         arguments = settled({**options, "max_new_tokens": max_new_tokens}, inputs.shape[1], self.tokenizer)
         require_one_pass_per_token(settings := in_effect(arguments, self.parts.full.generation_config))
         steps, ends = StepRecorder(device), Ends(settings)
         arguments |= {"logits_to_keep": 0, "stopping_criteria": [ends]}
         with self.hooks([(name, steps) for name in self.names_to_cache(names_filter)]):
-            replies, tokens = self._generate(inputs, arguments, as_list=isinstance(prompts, list | tuple))
+            replies, tokens = self._generate(inputs, arguments, as_list=is_batch(prompts))
         fed = fed_tokens(inputs, self.prompter.reply_lengths(inputs), tokens, ends)
         return replies, Cache(steps.joined(), self).describe(fed, Positions(self.run.rows(fed)), Slice(None), inputs)
 

@@ -37,11 +37,13 @@ def test_every_start_gives_the_bare_models_logits_and_runs_nothing_earlier(famil
 @pytest.mark.parametrize("with_image", [True, False])
 def test_an_edited_stream_needs_no_tokens_where_its_layout_is_known(family, photo, with_image):
     family = copy.deepcopy(family)
-    inputs = family.prepare(PROMPT, image=photo if with_image else None)
+    inputs = family.prepare(PROMPT, image=photo if with_image else None, reply="Yes a cat")
+    shift = random_shift(family, 0).keep([2]).hooks()
     stream = family.run_with_cache(inputs)[1]["resid_pre", 2]
-    expected = family.run_with_hooks(inputs, fwd_hooks=[("blocks.2.hook_resid_pre", lambda x, hook: x + 1)])
-    close(family(torch.cat([stream + 1] * 2), start_at_layer=2), torch.cat([expected] * 2))
-    close(family(stream + 1, start_at_layer=2, tokens=inputs["input_ids"]), expected)
+    expected = family.run_with_hooks(inputs, fwd_hooks=[("blocks.2.hook_resid_pre", lambda x, hook: x + 1), *shift])
+    with family.hooks(shift):
+        close(family(torch.cat([stream + 1] * 2), start_at_layer=2), torch.cat([expected] * 2))
+        close(family(stream + 1, start_at_layer=2, tokens=inputs["input_ids"]), expected)
 
 
 def test_a_stream_from_elsewhere_runs_only_where_nothing_is_missing(model, photo):

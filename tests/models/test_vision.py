@@ -134,24 +134,20 @@ def test_patch_boxes_say_which_patch_a_spot_in_the_photo_changes(family, photo):
     assert not moved[boxes[..., 0].isnan()].any()
 
 
-@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl", "llava_onevision"])
-def test_images_and_video_in_one_run_are_both_cached(kind, photo):
-    model, frames = tiny.build(kind), np.stack([np.array(picture(seed, (32, 32))) for seed in range(4)])
-    video = model.processor.video_processor
-    vars(video).update(patch_size=4, do_sample_frames=False, do_resize=False)
-    marks = "{}" if "llava" in kind else "<|vision_start|>{}<|vision_end|>"
-    texts = [marks.format(token) + PROMPT for token in (model.processor.video_token, model.processor.image_token)]
-    timing = [{"fps": 1, "total_num_frames": 4, "frames_indices": [0, 1, 2, 3]}]
-    options = {"padding": True, "padding_side": "left", "return_tensors": "pt", "video_metadata": timing}
-    inputs = model.processor(text=texts, images=[photo], videos=[frames], **options)
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl", "llava_onevision", "internvl", "smolvlm"])
+def test_a_video_and_an_image_in_one_run_are_both_cached(kind, photo):
+    model, frames = tiny.build(kind), [picture(seed, (32, 32)) for seed in range(4)]
+    second = {"image": photo} if model.prompter.family.mixes_video else {"video": frames[:2]}
+    inputs = model.prepare([PROMPT] * 2, video=[frames, second.get("video")], image=[None, second.get("image")])
     with torch.enable_grad():
-        _, cache = model.run_with_cache(inputs, names_filter=TOWER, return_type="loss", incl_bwd=True)
+        loss, cache = model.run_with_cache(inputs, names_filter=TOWER, return_type="loss", incl_bwd=True)
     tower_oracle.assert_equal_to_the_bare_models(model, inputs, cache)
-    close(cache.patches(Z)[1], model.run_with_cache("?", image=photo, names_filter=Z)[1].patches(Z)[0])
-    assert len(cache.patches(Z)[0]) == (4 * 16 if "llava" in kind else 2 * 64)
+    for row, shown in enumerate(({"video": frames}, second)):
+        close(cache.patches(Z)[row], model.run_with_cache("?", names_filter=Z, **shown)[1].patches(Z)[0])
     assert torch.equal(cache[f"{Z}_grad"] != 0, cache[Z] != 0)
-    _, generated = model.generate_with_cache(inputs, names_filter=Z, max_new_tokens=2)
-    close(generated[Z], cache[Z])
+    close(model.generate_with_cache(inputs, names_filter=Z, max_new_tokens=2)[1][Z], cache[Z])
+    for start in (1, 2):
+        close(model(model(inputs, stop_at_layer=start), start_at_layer=start, return_type="loss"), loss)
 
 
 def test_a_generation_sees_the_edit_and_caches_the_tower_once(family, photo):
