@@ -141,7 +141,6 @@ class Cache(ActivationCache):
     get_neuron_results = _across_devices(ActivationCache.get_neuron_results)
     logit_attrs = _across_devices(ActivationCache.logit_attrs)
     logit_lens = _across_devices(ActivationCache.logit_lens)
-    stack_activation = _across_devices(ActivationCache.stack_activation)
     stack_head_results = _across_devices(ActivationCache.stack_head_results)
     stack_neuron_results = _across_devices(ActivationCache.stack_neuron_results)
 
@@ -273,6 +272,12 @@ class Cache(ActivationCache):
         finally:
             self.cache_dict.update(flat)
         return self
+
+    @_across_devices
+    def stack_activation(self, activation_name: str, layer: int | None = -1, sublayer_type: str | None = None) -> Any:
+        if activation_name.startswith(VISION) and layer in (None, -1):
+            layer = self._tower_layers
+        return super().stack_activation(activation_name, cast(int, layer), sublayer_type)
 
     @_across_devices
     def decompose_resid(self, *args: Any, **kwargs: Any) -> Any:

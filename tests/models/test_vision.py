@@ -45,9 +45,18 @@ def test_every_point_holds_the_bare_models_tensor_and_reading_changes_no_logit(f
     assert cfg.n_layers == len(tower_oracle.blocks(family.hf_model))
     for kind in "qkvz":
         assert cache[f"vision.{kind}", -1].shape == (views, patches, cfg.n_heads, cfg.d_head)
+    assert len(cache.stack_activation("vision.z")) == cfg.n_layers
     assert cache["vision.post", 0].shape == (views, patches, cfg.d_mlp)
     assert cache["vision.blocks.1.hook_out"].shape == (views, patches, cfg.d_model)
     assert cache["vision.pattern", 0].shape == (views, cfg.n_heads, patches, patches)
+
+
+def test_reading_changes_no_logit_in_half_precision(cpu_family, photo):
+    half = HookedLVLM(copy.deepcopy(cpu_family.hf_model).bfloat16(), cpu_family.processor)
+    inputs = half.prepare(PROMPT, image=photo)
+    for grad in (True, False):
+        with torch.set_grad_enabled(grad):
+            assert torch.equal(half.run_with_cache(inputs, names_filter=TOWER)[0], half.hf_model(**inputs).logits)
 
 
 def test_patterns_equal_eager_attentions(family, photo):

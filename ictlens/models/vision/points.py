@@ -50,6 +50,13 @@ def is_hooked(run: Run) -> bool:
     return any(isinstance(point, VisionPoint) and point.is_used for point in list(run.points))
 
 
+def strided_like(values: Tensor, original: Tensor) -> Tensor:
+    """`values` laid out in memory as `original` is, since a linear layer rounds a slice otherwise than its copy."""
+    if values.stride() == original.stride():
+        return values
+    return original.new_empty_strided(original.shape, original.stride()).copy_(values)
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.lengths: list[list[int]] = []
@@ -139,7 +146,9 @@ class Watch:
     def _join_unused(self, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
         """Adds an empty sum, so that blocks whose output the model drops get their gradient of zero."""
         unused, self._thread.unused = self._thread.unused, None
-        return None if unused is None else (args[0] + unused[..., :0].sum().to(args[0]), *args[1:])
+        if unused is None:
+            return None
+        return strided_like(args[0] + unused[..., :0].sum().to(args[0]), args[0]), *args[1:]
 
     def _require_fired(self, *_: Any) -> None:
         """Refuse a pass whose image did not go through the hooks. One without an image owes them nothing."""

@@ -15,7 +15,7 @@ from ictlens.models.attention import Operands, in_attention, through_hooks, with
 from ictlens.models.points import Edit, Tap
 from ictlens.models.private import ReroutedConfig, attention_implementation
 from ictlens.models.taps import Find
-from ictlens.models.vision.points import Watch
+from ictlens.models.vision.points import Watch, strided_like
 from ictlens.models.vision.tower import Place
 
 
@@ -24,7 +24,7 @@ def on_argument(find: Find, index: int = 0, *, prepend: bool = False) -> Tap:
 
     def tap(edit: Edit) -> Callable[[], None]:
         def before(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            return *args[:index], edit(args[index].clone()), *args[index + 1 :]
+            return *args[:index], strided_like(edit(args[index].clone()), args[index]), *args[index + 1 :]
 
         return find().register_forward_pre_hook(before, prepend=prepend).remove
 
