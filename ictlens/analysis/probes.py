@@ -1,21 +1,21 @@
-"""How well each head tells two sets of activations apart."""
+"""How well each head or layer tells classes of activations apart."""
 
-import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from itertools import batched
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 lazy from sklearn.base import clone
 lazy from sklearn.utils.validation import has_fit_parameter
 
-from ictlens.analysis.activations import Activations, contrast
+from ictlens.analysis.activations import Activations
+from ictlens.analysis.folds import assign_folds, shuffled
+from ictlens.analysis.labelled import Labelled, Labels, two_sides, with_labels
 from ictlens.analysis.ranking import ranked
-from ictlens.analysis.svm import fit_svms
+from ictlens.analysis.svm import svm_scores
 from ictlens.core.errors import InputError
 from ictlens.core.heads import Head
 
@@ -24,14 +24,14 @@ _VALUES_PER_SOLVE = {"cpu": 2**20}  # what stays in a CPU's cache; other devices
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ProbeScores:
-    """Cross-validated scores of one probe per head."""
+    """Cross-validated scores of one probe per head, or per layer at a site without heads."""
 
     accuracy: Float[Tensor, "layer head"]
-    """Held-out accuracy from 0 to 1, the mean of two folds. Both sides count alike, so chance is 0.5."""
+    """Held-out accuracy from 0 to 1, the mean of two folds. All classes count alike (balanced accuracy)."""
     margin: Float[Tensor, "layer head"]
-    """How many standard deviations the two sides' held-out scores lie apart (d')."""
+    """How many standard deviations a class's held-out scores lie from the others' (d'), averaged over classes."""
     floor: float | None = field(default=None, kw_only=True)
-    """The best head's accuracy with the labels shuffled, if that was measured: what luck alone reaches."""
+    """The best probe's accuracy with the labels shuffled, if that was measured: what luck alone reaches."""
     chance: float = field(default=0.5, kw_only=True)
     """The accuracy of guessing: one over the number of classes."""
     site: str = field(default="z", kw_only=True)
@@ -40,140 +40,176 @@ class ProbeScores:
     """The layer of each row. Unless it is given, it is 0, 1, 2, ..."""
     classes: tuple[Hashable, ...] = field(default=("untrusted", "trusted"), kw_only=True)
     """The labels that the probes tell apart."""
+    folds: Bool[Tensor, "row"] | None = field(default=None, kw_only=True)
+    """For each labelled row (trusted, then untrusted), whether it was in the first fold. A saved fit has none."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "layers", tuple(self.layers or range(len(self.accuracy))))
+        if len(self.layers) != len(self.accuracy):
+            object.__setattr__(self, "layers", tuple(range(len(self.accuracy))))
 
     def __repr__(self) -> str:
-        best = self.top_heads(1)[0]
-        n_layers, n_heads = self.accuracy.shape
-        return f"{type(self).__name__}({n_layers} x {n_heads} heads, best {best} at {self.accuracy[best]:.1%})"
+        (n_layers, n_heads), best = self.accuracy.shape, self.top_heads(1)[0]
+        found = f"{n_layers} x {n_heads} heads, best {best}"
+        if n_heads == 1:
+            found = f"{self.site} in {n_layers} layer{'s' * (n_layers > 1)}, best {best.layer}"
+        floor = "" if self.floor is None else f", floor {self.floor:.1%}"
+        return f"{type(self).__name__}({found} at {self.accuracy.max():.1%}, chance {self.chance:.1%}{floor})"
 
     def top_heads(self, top_k: int) -> list[Head]:
         """The `top_k` most accurate heads, best first. The wider margin wins a tie."""
-        return ranked(top_k, self.accuracy, self.margin)
+        return [Head(self.layers[row], head) for row, head in ranked(top_k, self.accuracy, self.margin)]
+
+    def top_layers(self, top_k: int) -> list[int]:
+        """The `top_k` layers with the most accurate probes, best first."""
+        if not 1 <= top_k <= len(self.layers):
+            raise InputError(f"top_k={top_k}; choose from 1 to the {len(self.layers)} layers that were probed")
+        return list(dict.fromkeys(head.layer for head in self.top_heads(self.accuracy.numel())))[:top_k]
 
 
 def train_probes(
     trusted: Activations,
-    untrusted: Activations,
+    untrusted: Activations | None = None,
     *,
-    groups: Sequence[Hashable] | Tensor | None = None,
+    labels: Labels | None = None,
+    site: str | None = None,
+    groups: Labels | None = None,
     seed: int = 0,
     estimator: Any = None,
-    floor: bool = False,
+    floor: bool | None = None,
 ) -> ProbeScores:
-    """A linear SVM for every head, scored by 2-fold cross-validation (the paper's Eq. 5 and 7).
+    """A linear SVM for every head, or every layer of a site without heads, scored by 2-fold cross-validation.
 
-    Sides of different sizes weigh the same, in training and in the score (balanced accuracy). Probes compute in
-    float32 on the activations' device, a few heads at a time, and their scores come back on the CPU.
+    This is the paper's Eq. 5 and 7. Classes of different sizes weigh the same, in training and in the score (balanced
+    accuracy). Each of several classes is fitted against the rest. Activations are read a layer at a time, and the
+    scores come back on the CPU.
 
     Args:
-        trusted: One side of the contrast.
+        trusted: One side of a contrast, or all the activations if there are `labels`.
         untrusted: The other side.
-        groups: Rows with the same label stay in one fold: give the image ids. One label per pair, or
-            per row (trusted, then untrusted). By default row i of both sides is one group.
+        labels: The class of each prompt, whose tokens are then averaged; or of each row that `collect` stored, to
+            probe single tokens.
+        site: Such as `z`, `resid_post`, `mlp.hook_post` or `vision.z`, in whichever layers it was collected. By
+            default it is the only one that was collected, and `z` in a cache.
+        groups: Prompts of one group stay in one fold. Give one for each prompt (trusted, then untrusted), or for each
+            pair. By default a group is one photo's prompts, if `collect` stored them; otherwise it is a prompt, or row
+            i of both sides.
         seed: Decides the folds.
-        estimator: A scikit-learn classifier to fit head by head, in place of the batched SVM.
-        floor: Fit every head again with the labels shuffled, to see what luck alone reaches.
+        estimator: A scikit-learn classifier to fit in place of the batched SVM.
+        floor: Fit every probe again with the labels shuffled, to see what luck alone reaches. By default this is done
+            with `labels`, and not with two sides.
 
     >>> trusted, untrusted = torch.randn(2, 40, 3, 5, 8, generator=torch.Generator().manual_seed(0))
     >>> trusted[:, 2, 1] += 3
     >>> train_probes(trusted, untrusted).top_heads(1)
     [L2H1]
     """
-    first, second = contrast(trusted, untrusted)
-    is_trusted = torch.arange(len(first) + len(second), device="cpu") < len(first)
-    fold = assign_folds(len(first), len(second), groups=groups, seed=seed)
-    for part in (fold, ~fold):
-        if len(is_trusted[part].unique()) < 2:
-            raise InputError("too few rows to cross-validate: each side needs at least two groups (images)")
+    if (untrusted is None) == (labels is None):
+        raise InputError("give either two sides, as in train_probes(a, b), or labels, as in train_probes(a, labels=y)")
+    classes: list[Any]
+    if labels is None:
+        rows, classes, names = two_sides(trusted, untrusted, site, groups), [False, True], ("untrusted", "trusted")
+    else:
+        rows = with_labels(trusted, labels, site, groups)
+        names = classes = sorted(set(rows.labels), key=lambda label: (type(label).__name__, label))
+    fold = assign_folds(rows.labels, rows.groups, seed)
+    number = {label: number for number, label in enumerate(classes)}
+    y = torch.tensor([number[label] for label in rows.labels], device="cpu")
+    with_floor = labels is not None if floor is None else floor
+    labellings = torch.stack([y, shuffled(y, rows.groups, fold, seed)] if with_floor else [y])
 
-    budget = _VALUES_PER_SOLVE.get(first.device.type, 2**27)
-    per_solve = max(1, budget // (int(fold.sum()) * first.shape[-1]))
-    labellings = [is_trusted, _shuffled(is_trusted, fold, seed)] if floor else [is_trusted]
-    uneven, scored = len(first) != len(second), []
-    for heads in batched(np.ndindex(first.shape[1:3]), per_solve, strict=False):
-        # The only copy of the input, which may be far larger than memory.
-        x = first.new_empty(len(heads), len(fold), first.shape[-1], dtype=torch.float32)
-        for own, (layer, head) in zip(x, heads, strict=True):
-            own[: len(first)], own[len(first) :] = first[:, layer, head], second[:, layer, head]
-        folds = [
-            torch.stack(
-                [_separation(_held_out_scores(x, y, train, estimator, uneven), y[~train], uneven) for y in labellings]
-            )
-            for train in (fold, ~fold)
-        ]
-        scored.append(torch.stack(folds).mean(0).float())
-    (accuracy, margin), *lucky = torch.cat(scored, dim=-1).unflatten(-1, first.shape[1:3])
-    return ProbeScores(accuracy, margin, floor=float(lucky[0][0].max()) if lucky else None)
-
-
-def _shuffled(labels: Bool[Tensor, "row"], fold: Bool[Tensor, "row"], seed: int) -> Bool[Tensor, "row"]:
-    """The labels in a random order within each fold."""
-    generator, shuffled = torch.Generator().manual_seed(seed), labels.clone()
-    for rows in (fold, ~fold):
-        shuffled[rows] = labels[rows][torch.randperm(int(rows.sum()), generator=generator, device="cpu")]
-    return shuffled
+    scored = [
+        torch.stack([_tested(x, labellings, train, estimator) for train in (fold, ~fold)]).mean(0).float()
+        for x in _batches(rows, int(fold.sum()))
+    ]
+    (accuracy, margin), *lucky = torch.cat(scored, dim=-1).unflatten(-1, (len(rows.layers), -1))
+    return ProbeScores(
+        accuracy,
+        margin,
+        floor=float(lucky[0][0].max()) if lucky else None,
+        chance=1 / len(classes),
+        site=rows.site,
+        layers=rows.layers,
+        classes=tuple(names),
+        folds=fold,
+    )
 
 
-def assign_folds(
-    n_trusted: int, n_untrusted: int, *, groups: Sequence[Hashable] | Tensor | None = None, seed: int = 0
-) -> Bool[Tensor, "row"]:
-    """Whether each row (trusted, then untrusted) is in the first fold, on the CPU. The rows' order does not matter."""
-    labels: list[Any] = [*range(n_trusted), *range(n_untrusted)]
-    if groups is not None:
-        labels = groups.tolist() if hasattr(groups, "tolist") else list(groups)
-        if len(labels) == n_trusted == n_untrusted:
-            labels = labels * 2
-        if len(labels) != n_trusted + n_untrusted:
-            raise InputError(f"{len(labels)} groups for {n_trusted} trusted and {n_untrusted} untrusted rows")
-    first, second = set(labels[:n_trusted]), set(labels[n_trusted:])
-    shuffler, order = random.Random(seed), []
-    for kind in (first & second, first - second, second - first):  # so that both folds get both sides
-        order += shuffler.sample(sorted(kind, key=repr), len(kind))
-    chosen = set(order[::2])
-    return torch.tensor([label in chosen for label in labels], device="cpu")
+def _batches(rows: Labelled, n_train: int) -> Iterator[Float[Tensor, "probe row width"]]:
+    """The rows of a few probes at a time, in float32: the only copy of an input that may be far larger than memory."""
+    x, filled = None, 0
+    for done, layer in enumerate(rows.layers):
+        pieces = rows.read(layer)
+        first, (_, n_heads, width) = pieces[0], pieces[0].shape
+        per_solve = max(1, _VALUES_PER_SOLVE.get(first.device.type, 2**27) // (n_train * width))
+        for head in range(n_heads):
+            if x is None:
+                size = min(per_solve, (len(rows.layers) - done) * n_heads - head)
+                x, filled = first.new_empty(size, len(rows.labels), width, dtype=torch.float32), 0
+            for room, piece in zip(x[filled].split(list(map(len, pieces))), pieces, strict=True):
+                room.copy_(piece[:, head])
+            if (filled := filled + 1) == len(x):
+                if not (x.amin().isfinite() and x.amax().isfinite()):
+                    raise InputError("the activations hold NaN or infinite values")
+                yield x
+                x = None
 
 
-def _held_out_scores(
-    x: Float[Tensor, "head row d_head"],
-    y: Bool[Tensor, "row"],
+def _tested(
+    x: Float[Tensor, "probe row width"],
+    labellings: Int[Tensor, "labelling row"],
     train: Bool[Tensor, "row"],
     estimator: Any,
-    balance: bool,
-) -> Float[Tensor, "head held_out"]:
-    """The scores of the rows outside `train`, on the CPU; positive where the probe says trusted.
-
-    With `balance`, the two sides weigh the same in training, however many rows each has.
-    """
+) -> Float[Tensor, "labelling 2 probe"]:
+    """Each probe's accuracy and margin on the rows outside `train`."""
     seen, unseen = (x.index_select(1, rows.nonzero()[:, 0].to(x.device)) for rows in (train, ~train))
-    y = y[train]
-    cost = len(y) / (2 * torch.where(y, y.sum(), (~y).sum())) if balance else None
+    taught = labellings[:, train]
+    counts = torch.stack([y.bincount() for y in taught])
+    costs = taught.shape[1] / (counts.shape[1] * counts.gather(1, taught))  # so that the classes weigh the same
     if estimator is None:
-        padded = torch.nn.functional.pad(seen, (0, 1), value=1.0)
-        weights = fit_svms(padded, (y * 2.0 - 1).to(x), None if cost is None else cost.to(x))
-        return ((weights[:, None, :-1] @ unseen.mT)[:, 0] + weights[:, -1:]).cpu()
+        sides = _against_the_rest(taught)
+        scores = svm_scores(seen, sides.flatten(0, 1) * 2.0 - 1, costs.repeat_interleave(sides.shape[1], 0), unseen)
+        scores = scores.unflatten(0, sides.shape[:2])
+    else:
+        scores = torch.stack([_scores_of(estimator, seen, *each, unseen) for each in zip(taught, costs, strict=True)])
+    return torch.stack([_separation(*each) for each in zip(scores, labellings[:, ~train], strict=True)])
 
+
+def _against_the_rest(y: Int[Tensor, "*batch row"]) -> Bool[Tensor, "*batch target row"]:
+    """Whether each row is of each class. Two classes need one score, which is the second's."""
+    n_classes = int(y.max()) + 1
+    return y[..., None, :] == torch.arange(int(n_classes == 2), n_classes, device="cpu")[:, None]
+
+
+def _scores_of(
+    estimator: Any,
+    seen: Float[Tensor, "probe row width"],
+    y: Int[Tensor, "row"],
+    cost: Float[Tensor, "row"],
+    unseen: Float[Tensor, "probe held_out width"],
+) -> Float[Tensor, "target probe held_out"]:
+    """What `svm_scores` gives, from a scikit-learn classifier."""
     labels, rows, options, scores = y.numpy(), np.arange(len(y)), {}, []
-    if cost is not None and getattr(estimator, "class_weight", None) is None:
+    if (cost != 1).any() and getattr(estimator, "class_weight", None) is None:
         if has_fit_parameter(estimator, "sample_weight"):
             options["sample_weight"] = cost.numpy()
-        else:  # repeat the smaller side's rows instead
-            sides = rows[labels], rows[~labels]
-            rows = np.concatenate([np.resize(side, max(map(len, sides))) for side in sides])
+        else:  # repeat the smaller classes' rows instead
+            classes = [rows[labels == label] for label in np.unique(labels)[::-1]]
+            rows = np.concatenate([np.resize(own, max(map(len, classes))) for own in classes])
     for fitted, scored in zip(seen.cpu().numpy(), unseen.cpu().numpy(), strict=True):
         probe = clone(estimator).fit(fitted[rows], labels[rows], **options)
-        has_scores = hasattr(probe, "decision_function")
-        scores.append(probe.decision_function(scored) if has_scores else probe.predict_proba(scored)[:, 1] - 0.5)
-    return torch.from_numpy(np.stack(scores)).float()
+        if hasattr(probe, "decision_function"):
+            scores.append(probe.decision_function(scored).reshape(len(scored), -1))
+        else:
+            scores.append(probe.predict_proba(scored)[:, int(labels.max() == 1) :] - 0.5)
+    return torch.from_numpy(np.stack(scores)).float().permute(2, 0, 1).contiguous()
 
 
-def _separation(scores: Float[Tensor, "head row"], y: Bool[Tensor, "row"], balance: bool) -> Float[Tensor, "2 head"]:
-    """Accuracy (with `balance`, the mean of the two sides') and d'. In float64, so that ties stay exact."""
-    scores = scores.double()
-    right = ((scores > 0) == y).double()
-    accuracy = (right[:, y].mean(1) + right[:, ~y].mean(1)) / 2 if balance else right.mean(1)
-    (var_a, mean_a), (var_b, mean_b) = (torch.var_mean(scores[:, side], 1, correction=0) for side in (y, ~y))
-    spread = ((var_a + var_b) / 2).sqrt().clamp_min(1e-6)
-    return torch.stack([accuracy, (mean_a - mean_b) / spread])
+def _separation(scores: Float[Tensor, "target probe row"], y: Int[Tensor, "row"]) -> Float[Tensor, "2 probe"]:
+    """Balanced accuracy and d'. In float64, so that ties stay exact."""
+    scores, margins = scores.double(), []
+    right = ((scores[0] > 0 if len(scores) == 1 else scores.argmax(0)) == y).double()
+    accuracy = torch.stack([right[:, y == label].mean(1) for label in y.unique()]).mean(0)
+    for own, side in zip(scores, _against_the_rest(y), strict=True):
+        (var_a, mean_a), (var_b, mean_b) = (torch.var_mean(own[:, rows], 1, correction=0) for rows in (side, ~side))
+        margins.append((mean_a - mean_b) / ((var_a + var_b) / 2).sqrt().clamp_min(1e-6))
+    return torch.stack([accuracy, torch.stack(margins).mean(0)])

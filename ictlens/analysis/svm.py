@@ -1,11 +1,71 @@
-"""Many small linear SVMs, solved together."""
+"""Linear SVMs: many small ones solved together, and wide ones through their rows' inner products."""
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+lazy from scipy.optimize import nnls
 
 _MAX_STEPS = 200
 _STEP_SIZES = [0.5**halvings for halvings in range(12)]
+_WIDEST_HEAD, _MAX_SWAPS, _COLUMNS = 256, 40, 1024
+
+
+def svm_scores(
+    seen: Float[Tensor, "probe row width"],
+    sides: Float[Tensor, "target row"],
+    costs: Float[Tensor, "target row"],
+    unseen: Float[Tensor, "probe held_out width"],
+) -> Float[Tensor, "target probe held_out"]:
+    """`LinearSVC().fit(seen, side, cost).decision_function(unseen)` for each probe and each target, on the CPU."""
+    _, n_rows, width = seen.shape
+    if width > _WIDEST_HEAD and n_rows < 2 * width:
+        weights = torch.stack([fit_wide(x.cpu(), sides, costs) for x in seen], dim=1)
+        pieces = zip(weights[..., :-1].split(_COLUMNS, -1), unseen.cpu().split(_COLUMNS, -1), strict=True)
+        scores = sum(torch.einsum("tpw,prw->tpr", own, columns.double()) for own, columns in pieces)
+        return (weights[..., -1:] + scores).float()
+    padded = torch.nn.functional.pad(seen, (0, 1), value=1.0)
+    fits = (fit_svms(padded, side.to(seen), cost.to(seen)) for side, cost in zip(sides, costs, strict=True))
+    return torch.stack([(each[:, None, :-1] @ unseen.mT)[:, 0] + each[:, -1:] for each in fits]).cpu()
+
+
+def fit_wide(
+    x: Float[Tensor, "row width"], sides: Float[Tensor, "target row"], costs: Float[Tensor, "target row"]
+) -> Float[Tensor, "target width+1"]:
+    """What `fit_svms` gives for `x` with a column of ones, from a [row, row] matrix that all targets share.
+
+    It works in float64, since a residual stream's few huge coordinates would drown the rest in its inner products.
+    """
+    kernel = x.new_ones(len(x), len(x), dtype=torch.float64)
+    for columns in map(Tensor.double, x.split(_COLUMNS, 1)):
+        kernel.addmm_(columns, columns.T)
+    shares = torch.stack([_row_shares(kernel, *each) for each in zip(sides.double(), costs.double(), strict=True)])
+    return torch.cat([*(shares @ columns.double() for columns in x.split(_COLUMNS, 1)), shares.sum(1, True)], dim=1)
+
+
+def _row_shares(
+    kernel: Float[Tensor, "row row"], y: Float[Tensor, "row"], cost: Float[Tensor, "row"]
+) -> Float[Tensor, "row"]:
+    """How much of each row the weights hold: the solution of the dual problem.
+
+    Once it is known which rows lie inside the margin, that is one linear system. Each solution corrects the guess.
+    """
+
+    def factor(rows: Tensor) -> Tensor:
+        system = kernel[rows[:, None], rows]
+        system.diagonal().mul_(1 + 1e-14).add_(0.5 / cost[rows])  # the factor covers what rounding took from it
+        return torch.linalg.cholesky(system, upper=True)
+
+    inside, every = torch.ones_like(y, dtype=torch.bool), torch.arange(len(y), device=y.device)
+    for _ in range(_MAX_SWAPS):
+        shares = torch.zeros_like(y)
+        shares[inside] = torch.cholesky_solve(y[inside, None], factor(every[inside]), upper=True)[:, 0]
+        inside, guessed = torch.where(inside, y * shares > 0, y * (kernel @ shares) < 1), inside
+        if torch.equal(inside, guessed):
+            return shares
+    # The guesses can go in circles. This solver changes one row at a time, and always ends.
+    upper = factor(every)
+    target = torch.linalg.solve_triangular(upper.T, y[:, None], upper=False)[:, 0]
+    return y * torch.from_numpy(nnls((upper * y).numpy(), target.numpy(), maxiter=100 * len(y))[0])
 
 
 def fit_svms(

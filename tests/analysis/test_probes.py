@@ -12,7 +12,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import LinearSVC
 
 from ictlens import InputError, Shift, mean_shift, train_probes
-from ictlens.analysis.probes import assign_folds
+from ictlens.analysis.folds import assign_folds
 from ictlens.analysis.similarity import best_pairing, cka, project, ridge, rotation
 from ictlens.analysis.sparse import best_heads, sparse_logistic, sparse_ridge
 from ictlens.analysis.svm import fit_svms
@@ -48,11 +48,8 @@ def test_features_too_large_for_float32_still_solve():
 def test_accuracy_equals_a_scikit_learn_loop(estimator):
     trusted, untrusted = sides()
     trusted, groups = trusted + 0.4, [row // 3 for row in range(60)]
-    scores, fold = (
-        train_probes(trusted, untrusted, groups=groups, estimator=estimator),
-        assign_folds(60, 60, groups=groups),
-    )
-    x, y = torch.cat([trusted, untrusted]), np.arange(120) < 60
+    scores = train_probes(trusted, untrusted, groups=groups, estimator=estimator)
+    x, y, fold = torch.cat([trusted, untrusted]), np.arange(120) < 60, scores.folds
     for layer, head in np.ndindex(3, 5):
         probe, own = estimator or LinearSVC(tol=1e-8), x[:, layer, head]
         right = [accuracy_score(y[~part], probe.fit(own[part], y[part]).predict(own[~part])) for part in (fold, ~fold)]
@@ -64,12 +61,13 @@ def test_accuracy_equals_a_scikit_learn_loop(estimator):
     st.lists(st.integers(0, 9), min_size=2, max_size=40).filter(lambda groups: len(set(groups)) > 1), st.integers(0, 9)
 )
 def test_no_group_is_in_both_folds_and_order_does_not_matter(groups, seed):
-    fold = assign_folds(len(groups), len(groups), groups=groups, seed=seed).tolist()
+    labels = [True] * len(groups) + [False] * len(groups)
+    fold = assign_folds(labels, groups * 2, seed).tolist()
     first, second = (
         {group for group, at in zip(groups * 2, fold, strict=True) if at == side} for side in (True, False)
     )
     assert first and second and not first & second
-    assert assign_folds(len(groups), len(groups), groups=torch.tensor(groups[::-1]), seed=seed).tolist() == fold[::-1]
+    assert assign_folds(labels, groups[::-1] * 2, seed).tolist() == fold[::-1]
 
 
 @pytest.mark.parametrize("estimator", [None, LogisticRegression(), KNeighborsClassifier(9)], ids=str)
@@ -84,9 +82,10 @@ def test_uneven_sides_score_chance_on_noise_and_still_show_a_signal(estimator, n
 
 
 def test_uneven_sides_equal_scikit_learns_balanced_svm_and_accuracy():
-    x, y, fold = sides(100)[0], np.arange(100) < 80, assign_folds(80, 20).numpy()
+    x, y = sides(100)[0], np.arange(100) < 80
     x[:80] += 0.4
     scores = train_probes(x[:80], x[80:])
+    fold = scores.folds.numpy()
     for layer, head in np.ndindex(3, 5):
         probe, own = LinearSVC(tol=1e-8, class_weight="balanced"), x[:, layer, head].numpy()
         right = [balanced_accuracy_score(y[~at], probe.fit(own[at], y[at]).predict(own[~at])) for at in (fold, ~fold)]
