@@ -146,7 +146,7 @@ def _gather(
     files = PhotoSet(sorted(provenance_of_rows(stored).photos, key=lambda file: file.digest))
     copies = {file.digest: files.matches(file)[0].digest for file in files}
     if site is None and stored:
-        site, _ = points_of(None, set.intersection(*map(set, stored)) or stored[0])
+        site, _ = points_of(None, [name for name in stored[0] if all(name in each for each in stored)] or stored[0])
     parts = [[_part(each, site, next(iter(read_at), "last"), unnamed) for each in side] for side in given]
     first, *others = chain(*parts)
     for other in others:

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import plotly.graph_objects as go
@@ -14,7 +14,7 @@ from ictlens.analysis.examples import Example, Unit, rank_examples
 from ictlens.analysis.rows import Row, fingerprint, numbered, photo_digests
 from ictlens.core.errors import InputError
 from ictlens.core.heads import VISION
-from ictlens.core.images import open_image
+from ictlens.core.images import Box, open_image
 from ictlens.viz.look import SERIES, finish, photo, text
 lazy from ictlens.models.hooked import HookedLVLM
 
@@ -51,9 +51,12 @@ def top_examples(
     shown = [(each, given[each.prompt]) for each in examples.best]
     in_tower = examples.name.startswith(VISION)
     if in_tower or collected.at == "image":
-        kind = "photo" if collected.at != "image" else "patch" if in_tower else "image token"
-        counts = collected.source.bincount().tolist()
-        figure, height = _photos(shown, kind, lambda each, picture: _box(model, picture, kind, each, counts))
+        pictures, counts = [open_image(row.image) for _, row in shown], collected.source.bincount().tolist()
+        places = [
+            _place(model, picture, each.token, counts[each.prompt], in_tower) if collected.at == "image" else None
+            for (each, _), picture in zip(shown, pictures, strict=True)
+        ]
+        figure, height = _photos(shown, pictures, places)
     else:
         figure, height = _prompts(model, shown, collected.at)
     spread = f"the median of {len(examples.scores):,} stored rows is {examples.scores.median():.3g}"
@@ -61,34 +64,37 @@ def top_examples(
     return figure.update_layout(margin={"l": 20, "r": 20, "b": 20}, showlegend=False)
 
 
-def _box(model: HookedLVLM, picture: Image.Image, kind: str, example: Example, counts: list[int]) -> list[float]:
-    """The rectangle of the photo that an example stands for, or NaN."""
-    if kind == "photo":  # the mean of its patches
-        return [0, 0, *picture.size]
-    boxes = model.patch_boxes(picture).flatten(0, 1) if kind == "patch" else model.image_token_boxes(picture)
-    if len(boxes) != counts[example.prompt]:
+def _place(model: HookedLVLM, picture: Image.Image, token: int, count: int, in_tower: bool) -> tuple[str, Box]:
+    """What to call one of a photo's `count` stored rows, and its rectangle, which may be NaN."""
+    if in_tower:
+        boxes = model.patch_boxes(picture).flatten(0, 1)
+        # Qwen's projector merges patches that stand together, and its tokens are put in order only afterwards.
+        if len(boxes) == count or (model.vision and model.vision.tower.is_flat):
+            own = boxes.unflatten(0, (count, -1))[token]
+            return f"patch {token}", Box(*own[:, :2].amin(0).tolist(), *own[:, 2:].amax(0).tolist())
+    if len(boxes := model.image_token_boxes(picture)) != count:
         raise InputError(
-            f"row {example.prompt} has {counts[example.prompt]} stored rows, not one for each {kind} ({len(boxes)}), "
-            f"so they have no place on the photo; collect a point in the tower's blocks, or hook_image_embed"
+            f"this hook point has {count} rows for a photo, which are neither its patches nor its image tokens; "
+            f"collect hook_image_embed, or a point in the tower's blocks"
         )
-    return boxes[example.token].tolist()
+    return f"image token {token}", Box(*boxes[token].tolist())
 
 
 def _photos(
-    shown: list[tuple[Example, Row]], kind: str, box: Callable[[Example, Image.Image], list[float]]
+    shown: list[tuple[Example, Row]], pictures: list[Image.Image], places: list[tuple[str, Box] | None]
 ) -> tuple[go.Figure, int]:
-    """A grid of photos, and its height."""
+    """A grid of photos, and its height. A row that is the mean of a photo's patches has no place."""
     n_columns, n_rows = min(len(shown), _COLUMNS), math.ceil(len(shown) / _COLUMNS)
-    figure = make_subplots(n_rows, n_columns, horizontal_spacing=0.02, vertical_spacing=0.14 / n_rows)
-    for place, (example, row) in enumerate(shown):
-        picture, cell = open_image(row.image), {"row": place // _COLUMNS + 1, "col": place % _COLUMNS + 1}
-        x0, y0, x1, y1 = box(example, picture)
+    figure = make_subplots(n_rows, n_columns, horizontal_spacing=0.02, vertical_spacing=0.16 / n_rows)
+    for number, ((example, row), picture, place) in enumerate(zip(shown, pictures, places, strict=True)):
+        cell = {"row": number // _COLUMNS + 1, "col": number % _COLUMNS + 1}
         figure.add_trace(photo(picture, 384), **cell)
-        which = f"row {example.prompt}" + f", {kind} {example.token}" * (kind != "photo")
-        if math.isnan(x0):
-            which += "<br>(a class token, row break or padding)"
-        else:
-            outline = {"x": [x0, x1, x1, x0, x0], "y": [y0, y0, y1, y1, y0], "mode": "lines", "cliponaxis": False}
+        which = f"row {example.prompt}" + (f", {place[0]}" if place else "")
+        if place and math.isnan(place[1].x0):
+            which += "<br>(class token, row break or padding)"
+        elif place:
+            x0, y0, x1, y1 = place[1]
+            outline = {"x": [x0, x1, x1, x0, x0], "y": [y0, y0, y1, y1, y0], "mode": "lines"}
             figure.add_scatter(line={"color": "white", "width": 5}, hoverinfo="skip", **outline, **cell)
             label = "<br>".join(map(text, textwrap.wrap(row.prompt, 40, max_lines=4)))
             figure.add_scatter(line={"color": _MARK, "width": 2.5}, hoverinfo="text", text=label, **outline, **cell)

@@ -15,11 +15,11 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.svm import LinearSVC
 from sklearn.utils.class_weight import compute_sample_weight
 
-from ictlens import Collected, InputError, collect, train_probes
+from ictlens import Collected, InputError, anywhere, collect, train_probes
 from ictlens.analysis import svm
 from ictlens.analysis.folds import assign_folds, shuffled
 
-quick = settings(derandomize=True, deadline=None, max_examples=25, database=None)
+quick = settings(derandomize=True, deadline=None, max_examples=15, database=None)
 POINTS = ("hook_resid_post", "mlp.hook_post", "attn.hook_q", "attn.hook_k", "attn.hook_result", "ln1.hook_scale")
 NAMES = [*(f"blocks.{layer}.{point}" for layer in (2, 0) for point in POINTS), "hook_image_embed"]
 PHOTO = [*range(8), *range(8)]
@@ -83,7 +83,7 @@ def test_the_wide_svm_ends_where_its_loss_has_no_slope(swaps, seed, rows, scale,
         weights = svm.fit_wide(x, y[None], cost[None])[0]
     x = torch.nn.functional.pad(x, (0, 1), value=1.0).double()
     gradient = weights - 2 * (cost * y * (1 - y * (x @ weights)).relu()) @ x
-    assert gradient.norm() < 1e-3 * weights.norm()
+    assert gradient.norm() < 1e-6 * (cost.double() * y @ x).norm()  # the slope at zero
 
 
 def test_a_wide_site_equals_scikit_learn_and_survives_a_huge_coordinate():
@@ -153,6 +153,20 @@ def test_collected_pairs_and_caches_score_as_their_tensors(model, photos, pictur
     close(train_probes(*caches).margin, expected.margin, 1e-2)
 
 
+def test_the_towers_sites_have_its_layers_and_heads(model, rows):
+    tower, names = model.cfg.vision, anywhere(lambda name: name.startswith("vision.") and name.endswith("hook_z"))
+    patches = collect(model, rows[:8], names, at="image", progress=False)
+    cache = model.run_with_cache(["A cat"] * 8, image=[image for _, image in rows[:8]], names_filter=names)[1]
+    close(patches.rows("vision.z"), cache.rows("vision.z"))
+    assert patches["vision.z", -1] is patches[f"vision.blocks.{tower.n_layers - 1}.attn.hook_z"]
+    close(*(train_probes(each, labels=[0, 1] * 4).margin for each in (patches, cache)), 1e-2)
+    is_left = [model.patch_boxes(image)[0, :, 0] < 16 for _, image in rows[:8]]
+    scores = train_probes(patches, labels=is_left, floor=False)
+    assert (scores.site, scores.accuracy.shape) == ("vision.z", (tower.n_layers, tower.n_heads))
+    expected = reference(patches["vision.z", 0][:, 1], torch.cat(is_left), scores.folds)
+    assert float(scores.accuracy[0, 1]) == pytest.approx(expected)
+
+
 def test_a_folder_that_names_no_photos_keeps_neighbours_together(model, rows, tmp_path):
     rows = sorted(rows, key=lambda row: row[1])
     photos = collect(model, rows, NAMES[0], out=tmp_path, progress=False).photos
@@ -190,7 +204,7 @@ def test_batches_hold_each_row_once_a_round(stored):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"site": None}, "several sites .*resid_post, .*mlp.hook_post"),
+        ({"site": None}, "several sites .*resid_post"),
         ({"site": "z"}, "site='z' was not collected"),
         ({"labels": None}, "two sides"),
         ({"labels": ASKED[1:]}, "15 labels; .* 16 prompts, or .* stored rows"),

@@ -5,6 +5,7 @@ import re
 import pytest
 import tiny
 import torch
+from oracle import close
 
 from ictlens import InputError, collect, rank_examples, viz
 
@@ -101,3 +102,30 @@ def test_other_rows_and_another_model_are_refused(model, rows, stored, photos):
 def test_a_mistake_names_its_cause(stored, unit, options, cause):
     with pytest.raises(InputError, match=cause):
         rank_examples(stored, unit, **options)
+
+
+def test_a_projectors_row_is_outlined_where_its_image_token_is(family, photos):
+    if family.vision is None:
+        pytest.skip("its tower has no hook points")
+    rows, figures = [("A cat", photos[1].image)], []
+    projected, tokens = (
+        collect(family, rows, name, at="image", progress=False)
+        for name in ("vision.projector.hook_out", "hook_image_embed")
+    )
+    if len(projected.source) != len(tokens.source):
+        with pytest.raises(InputError, match="neither its patches nor its image tokens"):
+            viz.top_examples(family, projected, rows, 0)
+        return
+    for each in (projected, tokens):
+        figures.append(torch.tensor(outlines(viz.top_examples(family, each, rows, 0, top_k=2, per_photo=None))))
+    close(*figures)
+
+
+def test_a_tower_head_outlines_its_patch_or_shows_the_photo_that_it_was_averaged_over(model, rows):
+    patches, means = (
+        collect(model, rows, "vision.blocks.0.attn.hook_z", at=at, progress=False) for at in ("image", "last")
+    )
+    boxes = [model.patch_boxes(rows[row][1])[0, patch] for row, patch, _ in rank_examples(patches, "vision.L0H1")]
+    expected = [box.tolist() for box in boxes if not box.isnan().any()]
+    assert outlines(viz.top_examples(model, patches, rows, "L0H1")) == expected != []
+    assert [trace.type for trace in viz.top_examples(model, means, rows, "L0H1").data] == ["image"] * 5
