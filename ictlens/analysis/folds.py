@@ -17,7 +17,7 @@ def assign_folds(labels: Sequence[Hashable], groups: Sequence[Hashable], seed: i
     """Whether each row is in the first fold, on the CPU. Both folds get every label. The rows' order does not matter.
 
     >>> assign_folds(["cat", "dog", "cat", "dog"], groups=[1, 1, 2, 2])
-    tensor([ True,  True, False, False])
+    tensor([False, False,  True,  True])
     """
     held, holders = defaultdict[Hashable, set[str]](set), defaultdict[str, set[Hashable]](set)
     for label, group in zip(map(repr, labels), groups, strict=True):

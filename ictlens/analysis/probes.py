@@ -1,6 +1,6 @@
 """How well each head or layer tells classes of activations apart."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -105,7 +105,8 @@ def train_probes(
     """
     if (untrusted is None) == (labels is None):
         raise InputError("give either two sides, as in train_probes(a, b), or labels, as in train_probes(a, labels=y)")
-    classes: list[Any]
+    classes: Sequence[Any]
+    names: Sequence[Any]
     if labels is None:
         rows, classes, names = two_sides(trusted, untrusted, site, groups), [False, True], ("untrusted", "trusted")
     else:

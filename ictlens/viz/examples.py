@@ -125,10 +125,11 @@ def _marked(model: HookedLVLM, row: Row, at: str, token: int) -> str:
     """The words around one stored token, with that token marked, as lines of plotly's markup."""
     inputs = model.prepare(row.prompt, image=row.image, reply=row.reply)
     ids, positions = inputs["input_ids"][0].tolist(), model.positions(inputs)
-    place = int(getattr(positions, at)[0].nonzero()[token])
+    places = getattr(positions, at)[0].nonzero()[:, 0].tolist()
+    place = places[token]
     start = min([place, *positions.question[0].nonzero()[:1, 0].tolist()])
     # Whole runs of tokens are decoded, since one token may hold part of a character, or lose its space when alone.
-    before, through, whole = (model.to_string(ids[start:end]) for end in (place, place + 1, len(ids)))
+    before, through, whole = (model.to_string(ids[start:end]) for end in (place, place + 1, places[-1] + 1))
     first = len(before.rstrip("\ufffd"))
     last = max(first + 1, len(through.rstrip("\ufffd")) + through.endswith("\ufffd"))
     own = whole[first:last] if whole[first:last].strip(" ") else "␣"

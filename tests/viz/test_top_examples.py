@@ -112,6 +112,11 @@ def test_a_projectors_row_is_outlined_where_its_image_token_is(family, photos):
         collect(family, rows, name, at="image", progress=False)
         for name in ("vision.projector.hook_out", "hook_image_embed")
     )
+    patches = family.patch_boxes(photos[1].image).flatten(0, 1)
+    if len(projected.source) == len(patches) != len(tokens.source):  # OneVision drops some only afterwards
+        best = patches[projected["vision.projector.hook_out"][:, 0].argmax()]
+        assert outlines(viz.top_examples(family, projected, rows, 0)) == [best.tolist()] * (not best.isnan().any())
+        return
     if len(projected.source) != len(tokens.source):
         with pytest.raises(InputError, match="neither its patches nor its image tokens"):
             viz.top_examples(family, projected, rows, 0)
