@@ -5,10 +5,11 @@ theme:
   highlightjs: false
 nav:
   - index.md
-  - Steer: [hooks.md, transformerlens.md, shifts.md, adding-a-method.md, method.md, plus.md, exploring.md, pictures.md]
+  - Look inside: [hooks.md, prompts.md, vision.md, transformerlens.md, causal.md, probes.md, pictures.md, exploring.md]
+  - Steer: [shifts.md, adding-a-method.md, method.md, plus.md]
   - Score: [benchmarks.md, scoring.md, cli.md]
   - Look up: [models.md, provenance.md, files.md, limits.md]
-  - Measured: [results.md, performance.md]
+  - Measured: [results.md, tracing.md, performance.md]
   - Build: [architecture.md, adding-a-family.md, contributing.md]
   - api.md
 exclude_docs: "*.py\n__pycache__/"

@@ -15,7 +15,7 @@ from sklearn.svm import LinearSVC
 from sklearn.utils.parallel import Parallel, delayed
 
 from ictlens import HookedLVLM, Recipe, load_coco, train_probes
-from ictlens.analysis.probes import assign_folds
+from ictlens.analysis.folds import assign_folds
 from ictlens.data.photos import pick
 from ictlens.methods.ict.pairs import gather, pairs_of
 from ictlens.methods.ict.split import split
@@ -36,7 +36,7 @@ def one_head(x, y, fold):
 
 def peer(trusted, untrusted, groups):
     x, y = torch.cat([trusted, untrusted]).flatten(1, 2).numpy(), np.arange(2 * len(trusted)) < len(trusted)
-    fold = assign_folds(len(trusted), len(untrusted), groups=groups).numpy()
+    fold = assign_folds(y.tolist(), [*(groups or range(len(trusted)))] * 2).numpy()
     # liblinear releases the GIL, so threads use all cores without copying the data.
     scores = Parallel(n_jobs=-1, prefer="threads")(delayed(one_head)(x[:, head], y, fold) for head in range(x.shape[1]))
     return torch.tensor(scores).view(trusted.shape[1:3])

@@ -14,6 +14,7 @@ lazy from ictlens.analysis.collected import Collected
 lazy from ictlens.analysis.collecting import collect
 lazy from ictlens.analysis.contrast import mean_shift
 lazy from ictlens.analysis.effects import HeadEffects
+lazy from ictlens.analysis.examples import Examples, rank_examples
 lazy from ictlens.analysis.pointing import Pointing, pointing_heads
 lazy from ictlens.analysis.probes import ProbeScores, train_probes
 lazy from ictlens.analysis.results import Effects
@@ -78,6 +79,7 @@ __all__ = [
     "Comparison",
     "Effects",
     "Example",
+    "Examples",
     "FwdHooks",
     "Head",
     "HeadEffects",
@@ -132,6 +134,7 @@ __all__ = [
     "patch",
     "path_patch",
     "pointing_heads",
+    "rank_examples",
     "register",
     "sample_photos",
     "score_captions",

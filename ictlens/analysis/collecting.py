@@ -8,16 +8,15 @@ from functools import partial
 from itertools import batched, groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from ictlens.analysis.collected import SOURCE, Collected
+from ictlens.analysis.rows import Row, fingerprint, numbered, photo_digests
 from ictlens.core.errors import InputError, check_choice
-from ictlens.core.files import digest
 from ictlens.core.heads import VISION
-from ictlens.core.images import ImageLike, open_image, pixel_digest
 from ictlens.core.lock import exclusive
 from ictlens.core.photo_ids import ImageId
 from ictlens.core.processes import from_main, is_main
@@ -31,19 +30,10 @@ from ictlens.models.hooked import HookedLVLM
 from ictlens.models.inputs import PER_TOKEN
 from ictlens.models.names import NamesFilter
 from ictlens.models.vision.views import has_keys
-from ictlens.tasks.base import Item
-from ictlens.tasks.yesno import check_prompt
 
 type At = Literal["last", "image", "question", "reply"]
 
 _ROWS_PER_UNIT, _ROWS_PER_BATCH = 64, 8
-
-
-class _Row(NamedTuple):
-    number: int
-    prompt: str
-    image: ImageLike = None
-    reply: str = ""
 
 
 def collect(
@@ -71,26 +61,23 @@ def collect(
         progress: Show a progress bar.
     """
     check_choice("at", at, At)
-    check_prompt(prompt)
     path, chosen = model.shared_prefix(), model.names_to_cache(names)
-    given = [_as_row(number, row, prompt) for number, row in enumerate([rows] if isinstance(rows, str) else rows)]
+    given = numbered(rows, prompt)
     _check(model, given, chosen, at)
     ids = identify(Photo(row.image) for row in given if isinstance(row.image, Path))
-    arrays = {id(row.image): row.image for row in given if not isinstance(row.image, Path | None)}
-    pixels = {key: pixel_digest(open_image(image)) for key, image in arrays.items()}
+    photos = photo_digests(given)
 
-    def photo(row: _Row) -> str | None:
-        return ids[row.image].digest if isinstance(row.image, Path) else pixels.get(id(row.image))
-
-    def read(unit: tuple[_Row, ...]) -> dict[str, Tensor]:
+    def read(unit: tuple[Row, ...]) -> dict[str, Tensor]:
         return path.within_memory(partial(_read, path, unit, chosen, at))
 
     size = _ROWS_PER_BATCH if at == "image" and chosen[0].startswith(VISION) else _ROWS_PER_UNIT
-    units = [unit for _, same in groupby(given, photo) for unit in batched(same, size, strict=False)]
-    opened = {Path(name) for image in arrays.values() if (name := getattr(image, "filename", None))}
+    by_photo = groupby(given, lambda row: photos[row.number])
+    units = [unit for _, same in by_photo for unit in batched(same, size, strict=False)]
+    opened = {Path(name) for row in given if (name := getattr(row.image, "filename", None))}
     now = replace(path.provenance, photos=frozenset([*ids.values(), *map(ImageId.of, filter(Path.is_file, opened))]))
-    now = now if ids or pixels else replace(now, preprocessing={})
-    asked = digest(at, chosen, [(row.prompt, photo(row), row.reply) for row in given])[:16]
+    now = now if any(photos) else replace(now, preprocessing={})
+    asked = fingerprint(given, photos, chosen, at)
+    layout = {"photos": photos, "tower_layers": model.cfg.vision.n_layers if model.cfg.vision else 0}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)) if out is None else out)
         stack.enter_context(exclusive(folder))
@@ -98,7 +85,7 @@ def collect(
         if is_main():
             _require_same(store, folder, now, asked)
             store.check([*chosen, SOURCE])
-        store.begin({"at": at, "asked": asked, "units": len(units), "provenance": now.to_json()})
+        store.begin({"at": at, "asked": asked, "units": len(units), "provenance": now.to_json(), **layout})
         if is_main() and store.has(0) and now.exact["torch hooks"]:  # no digest can tell that one was edited
             _require_unchanged(store, folder, read(units[0]))
         run(units, read, store, "Collecting", progress=progress)
@@ -108,20 +95,7 @@ def collect(
         return Collected.load(folder)
 
 
-def _as_row(number: int, row: Any, instruction: str) -> _Row:
-    if isinstance(row, Item):
-        row = (row.prompt(instruction), row.image)
-    elif isinstance(row, Mapping):
-        row = (row.get("prompt", row.get("text", row.get("question"))), row.get("image"), row.get("reply") or "")
-    row = (row,) if isinstance(row, str) else row
-    if not (isinstance(row, tuple | list) and 1 <= len(row) <= 3 and isinstance(row[0], str)):
-        raise InputError(f"row {number} is not a question, a prompt, (prompt, image), (prompt, image, reply) or a dict")
-    made = _Row(number, *row)
-    image = made.image.image if isinstance(made.image, Photo) else made.image
-    return made._replace(image=Path(image) if isinstance(image, str | os.PathLike) else image)
-
-
-def _check(model: HookedLVLM, rows: list[_Row], names: list[str], at: At) -> None:
+def _check(model: HookedLVLM, rows: list[Row], names: list[str], at: At) -> None:
     if not rows:
         raise InputError("there are no rows to collect")
     in_tower = [name for name in names if name.startswith(VISION)]
@@ -164,7 +138,7 @@ def _require_unchanged(store: RowStore, folder: Path, first: Mapping[str, Tensor
             )
 
 
-def _read(path: PrefixPath, unit: tuple[_Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
+def _read(path: PrefixPath, unit: tuple[Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
     read = {}
     for reader, in_tower in ((_read_tower, True), (_read_decoder, False)):
         if some := [name for name in names if name.startswith(VISION) == in_tower]:
@@ -172,7 +146,7 @@ def _read(path: PrefixPath, unit: tuple[_Row, ...], names: list[str], at: At) ->
     return {name: read[name] for name in (*names, SOURCE)}
 
 
-def _read_tower(path: PrefixPath, unit: tuple[_Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
+def _read_tower(path: PrefixPath, unit: tuple[Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
     """The tower sees no prompt, so one run of it serves all the rows."""
     with path.machine.running():
         _, cache = path.model.run_with_cache("", image=unit[0].image, names_filter=names, stop_at_layer=0, device="cpu")
@@ -185,7 +159,7 @@ def _read_tower(path: PrefixPath, unit: tuple[_Row, ...], names: list[str], at: 
     return {name: torch.cat([rows] * len(unit)) for name, rows in kept.items()} | {SOURCE: source}
 
 
-def _read_decoder(path: PrefixPath, unit: tuple[_Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
+def _read_decoder(path: PrefixPath, unit: tuple[Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
     if at == "last" and unit[0].image is not None and "hook_unembed" not in names:
         prefix = Scene(path, unit[0].image, seed=0).clean
         kept, _ = prefix.read_points([path.suffix(row.prompt) for row in unit], names)
@@ -195,7 +169,7 @@ def _read_decoder(path: PrefixPath, unit: tuple[_Row, ...], names: list[str], at
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
-def _read_plainly(path: PrefixPath, rows: tuple[_Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
+def _read_plainly(path: PrefixPath, rows: tuple[Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
     model, kept = path.model, {}
     inputs = model.prepare([row.prompt for row in rows], image=rows[0].image, reply=[row.reply for row in rows])
     # With the padding behind, each token has the rotary position that it has when its prompt runs alone.

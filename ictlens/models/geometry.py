@@ -3,7 +3,7 @@
 No processor's rules are restated here. Test pictures of the photo's size go through the real one.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -67,6 +67,16 @@ def widest_view(prompter: Prompter, size: tuple[int, int]) -> int:
 def token_boxes(prompter: Prompter, core: Any, image: ImageLike) -> Float[Tensor, "image_token 4"]:
     """The rectangle of the photo under each image token, on the CPU."""
     photo = open_image(image)
+    inputs = prompter("", photo)
+    n_tokens = int((inputs["input_ids"] == prompter.image_token).sum())
+    cells = cell_boxes(prompter, photo, lambda views: prompter.family.grid(views, n_tokens, core))
+    return prompter.family.arrange(cells.flatten(1, 2), inputs, core)
+
+
+def cell_boxes(
+    prompter: Prompter, photo: Image.Image, grid: Callable[[Tensor], Iterable[int]]
+) -> Float[Tensor, "view row column 4"]:
+    """The rectangle of the photo under each cell of its views, or NaN. `grid(views)` gives the rows and columns."""
     width, height = photo.size
     geometry = Geometry(prompter, photo.size)
     ramps = np.zeros((height, width, 3), np.uint8)  # red says x, green says y
@@ -74,9 +84,7 @@ def token_boxes(prompter: Prompter, core: Any, image: ImageLike) -> Float[Tensor
     ramps[..., 1] = np.rint((np.arange(height) + 0.5) / height * 255)[:, None]
     views = geometry.brightness(Image.fromarray(ramps))
 
-    inputs = prompter("", photo)
-    n_tokens = int((inputs["input_ids"] == prompter.image_token).sum())
-    rows, cols = prompter.family.grid(views, n_tokens, core)
+    rows, cols = map(int, grid(views))
     # A tower whose patches do not divide the view (SigLIP's 14 into 384) ignores what is left over.
     step_y, step_x = views.shape[2] // rows, views.shape[3] // cols
     cells = []
@@ -86,9 +94,9 @@ def token_boxes(prompter: Prompter, core: Any, image: ImageLike) -> Float[Tensor
         y0, x0 = torch.cartesian_prod(ys[:-1], xs[:-1]).T
         y1, x1 = torch.cartesian_prod(ys[1:], xs[1:]).T
         cells.append(torch.stack([x0, y0, x1, y1], dim=1))
-    boxes = prompter.family.arrange(torch.stack(cells), inputs, core)
+    boxes = torch.stack(cells).unflatten(1, (rows, cols))
     boxes = boxes.clamp(min=0).minimum(boxes.new_tensor([width, height] * 2))
-    return boxes.where((boxes[:, 2:] > boxes[:, :2]).all(1, keepdim=True), torch.nan)
+    return boxes.where((boxes[..., 2:] > boxes[..., :2]).all(-1, keepdim=True), torch.nan)
 
 
 def _edges(ramp: Float[Tensor, "h w"], inside: Bool[Tensor, "h w"], cells: int, step: int) -> Float[Tensor, "edge"]:

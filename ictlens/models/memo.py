@@ -23,6 +23,7 @@ Each is a list of the pieces that the tower gave, by which beam search tells the
 """
 
 _SETTINGS = (bool, int, float, str, dict, list)
+_PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 
 
 class ImageMemo:
@@ -37,8 +38,8 @@ class ImageMemo:
         self._parts, self._family, self._is_hooked = parts, family, is_hooked
         self._kept: OrderedDict[Hashable, _Features] = OrderedDict()
         self._state: object = None
-        self._output: Any = None
-        self._stacked = False
+        self._forms: dict[str, tuple[Any, bool]] = {}
+        """For images and for video: the class of the tower's output, and whether that stacks its features."""
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -61,36 +62,41 @@ class ImageMemo:
     def encoded(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The model's arguments, with image features in place of the pixels.
 
-        The pixels stay if the tower has to run: for gradients, a hook in or around it, training mode or a video.
+        The pixels stay if the tower has to run: for gradients, a hook in or around it, or training mode.
         Features from the fast kernels never serve ordinary runs. Those of a photo that was first seen in a batch
         carry that batch's rounding, since torch's last bits can depend on the size of a batch.
         """
         if not self.max_bytes:
             self.clear()
             return dict(inputs)
-        if inputs.get("pixel_values") is None or not self._serves(inputs, modules := list(self._tower())):
+        pixels = {kind: inputs[name] for kind, name in _PIXELS.items() if inputs.get(name) is not None}
+        if not pixels or not self._serves([*pixels.values()], modules := list(self._tower())):
             return dict(inputs)
         if (state := self._describe(modules)) != self._state:
             self.clear()
             self._state = state
-        taken = inspect.signature(self._parts.core.get_image_features).parameters
+        rest = {name: value for name, value in inputs.items() if name not in _PIXELS.values()}
+        return {**rest, "mm_encoder_outputs": {kind: self._output(kind, inputs) for kind in pixels}}
+
+    def _output(self, kind: str, inputs: Mapping[str, Any]) -> Any:
+        """What the tower gives for the inputs' images, or for their videos, which are kept together."""
+        taken = inspect.signature(getattr(self._parts.core, f"get_{kind}_features")).parameters
         arguments = {name: value for name, value in inputs.items() if name in taken}
-        images = self._family.each_image(arguments)
+        images = self._family.each_image(arguments) if kind == "image" else [arguments]
         keys, rounded = [_key(each) for each in images], kernels.IN_USE.get()
         found = {key: self._find(key, rounded) for key in keys}
         if missing := {key: each for key, each in zip(keys, images, strict=True) if not found[key]}:
-            for key, features in zip(missing, self._encode(_joined([*missing.values()]), len(missing)), strict=True):
+            encoded = self._encode(kind, _joined([*missing.values()]), len(missing))
+            for key, features in zip(missing, encoded, strict=True):
                 found[key] = self._kept[key, rounded] = features
             held = self.nbytes
             while held > self.max_bytes:
                 held -= _nbytes(self._kept.popitem(last=False)[1])
         levels = zip(*(found[key] for key in keys), strict=True)
         main, *deep = ([piece.clone() for image in level for piece in image] for level in levels)
-        fields = {"pooler_output": torch.cat(main) if self._stacked else main} | (
-            {"deepstack_features": deep} if deep else {}
-        )
-        rest = {name: value for name, value in inputs.items() if name != "pixel_values"}
-        return {**rest, "mm_encoder_outputs": {"image": self._output(**fields)}}
+        output, stacked = self._forms[kind]
+        more = {"deepstack_features": deep} if deep else {}
+        return output(pooler_output=torch.cat(main) if stacked else main, **more)
 
     def _find(self, key: Hashable, rounded: bool) -> _Features:
         for entry in ((key, rounded), (key, False)):
@@ -99,10 +105,10 @@ class ImageMemo:
                 return self._kept[entry]
         return []
 
-    def _encode(self, arguments: Mapping[str, Any], n_images: int) -> list[_Features]:
+    def _encode(self, kind: str, arguments: Mapping[str, Any], n_images: int) -> list[_Features]:
         with torch.inference_mode(False), torch.no_grad():  # so that a later run with gradients can use them
-            output = self._parts.core.get_image_features(**arguments, return_dict=True)
-            self._output, self._stacked = type(output), isinstance(output.pooler_output, Tensor)
+            output = getattr(self._parts.core, f"get_{kind}_features")(**arguments, return_dict=True)
+            self._forms[kind] = type(output), isinstance(output.pooler_output, Tensor)
             levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
             pieces = [
                 [piece.clone() for piece in (level.split(1) if isinstance(level, Tensor) else level)]
@@ -116,14 +122,14 @@ class ImageMemo:
             if child is not self._parts.decoder:
                 yield from child.modules()
 
-    def _serves(self, inputs: Mapping[str, Any], modules: list[nn.Module]) -> bool:
+    def _serves(self, pixels: list[Tensor], modules: list[nn.Module]) -> bool:
         parts = self._parts
         if self._is_hooked() or "mm_encoder_outputs" not in inspect.signature(type(parts.core).forward).parameters:
             return False
-        if torch.is_grad_enabled() and (self.gradients or inputs["pixel_values"].requires_grad):
+        if torch.is_grad_enabled() and (self.gradients or any(each.requires_grad for each in pixels)):
             return False
         watched = any(module.training for module in modules) or any(map(patches, (parts.full, parts.core, *modules)))
-        return not (watched or inputs["pixel_values"].is_meta or inputs.get("pixel_values_videos") is not None)
+        return not (watched or pixels[0].is_meta)
 
     def _describe(self, modules: list[nn.Module]) -> object:
         """All that the features depend on, besides the pixels."""

@@ -3,6 +3,7 @@
 from ictlens.viz.captions import marked_caption
 from ictlens.viz.causal import effects
 from ictlens.viz.comparisons import cka_heatmap, depth_curves, shift_map
+from ictlens.viz.examples import top_examples
 from ictlens.viz.heads import head_activations, head_heatmap
 from ictlens.viz.lens import patch_lens
 from ictlens.viz.photos import attention_on_image, noised_views, on_image
@@ -27,5 +28,6 @@ __all__ = [
     "patch_lens",
     "shift_map",
     "sweep_curves",
+    "top_examples",
     "word_on_image",
 ]
