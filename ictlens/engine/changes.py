@@ -19,10 +19,10 @@ class Edit(NamedTuple):
     adds: bool = False
     """Whether the values are added to the activation, in place of replacing it."""
 
-    def index(self, offset: int) -> tuple[Tensor, ...]:
+    def slots(self, offset: int) -> tuple[Tensor, ...]:
         """Where it acts in a row in which the recording's token 0 would stand at `offset`."""
-        slots = self.tokens + offset
-        return (slots,) if self.heads is None else (slots[:, None], self.heads)
+        tokens = self.tokens + offset
+        return (tokens,) if self.heads is None else (tokens[:, None], self.heads)
 
 
 class Cut(NamedTuple):

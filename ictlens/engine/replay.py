@@ -116,16 +116,16 @@ class PackedRow:
 def _edited(edits: list[tuple[int, Edit]], activation: Float[Tensor, "1 slot ..."], hook: Any) -> None:
     row = activation[0]
     for offset, edit in edits:
-        index, values = edit.index(offset), edit.values().to(row.device)
+        index, values = edit.slots(offset), edit.values().to(row.device)
         row[index] = (row[index] + values if edit.adds else values).to(row.dtype)
 
 
 class _SharedKeys(NamedTuple):
-    """Stands in for a layer's KV cache: the recording's first `count` keys and values, then those of the row."""
+    """Stands in for a layer's KV cache: the recording's first `shared` keys and values, then those of the row."""
 
     layer: RecordedLayer
-    count: int
+    shared: int
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        old_keys, old_values = (each[None, :, : self.count] for each in (self.layer.keys, self.layer.values))
+        old_keys, old_values = (each[None, :, : self.shared] for each in (self.layer.keys, self.layer.values))
         return torch.cat([old_keys, keys], 2), torch.cat([old_values, values], 2)

@@ -1,7 +1,7 @@
 """What a causal tool is given: one input, a batch, or a list of these. Each row is an example."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from ictlens.core.images import pixel_digest
 from ictlens.engine.prefix import PrefixPath
 from ictlens.engine.recording import Recording, record
 from ictlens.models.inputs import Inputs
+from ictlens.models.contents import Visual
 
 _NAMED = ("image", "question", "last", "reply", "response", "real")
 
@@ -53,14 +54,16 @@ class Examples(Sequence[Example]):
     def __len__(self) -> int:
         return len(self._rows)
 
-    def pictures(self, example: Example) -> Sequence[Any]:
-        """The photos that an example shows, if they are known."""
-        return self.inputs[example.input].pictures[example.row]
+    def visuals(self, example: Example) -> Sequence[Visual]:
+        """The photos and videos that an example shows, if they are known."""
+        contents = self.inputs[example.input].contents
+        return contents[example.row].visuals if contents else ()
 
-    @property
+    @cached_property
     def photos(self) -> list[Hashable]:
         """A name for each example's photos. One with none that are known stands alone."""
-        return [tuple(map(pixel_digest, self.pictures(each))) or number for number, each in enumerate(self)]
+        digests = (tuple(pixel_digest(shown.picture) for shown in self.visuals(each)) for each in self)
+        return [each or number for number, each in enumerate(digests)]
 
     def per_input(self, value: Any, what: str) -> Sequence[Any]:
         """An argument that is one for all inputs, or a list with one for each, as such a list."""

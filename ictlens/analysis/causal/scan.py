@@ -102,7 +102,8 @@ class Scan:
 
     def _photo(self) -> dict[str, Any]:
         examples, first = self.examples, self.examples[0]
-        if len(set(examples.photos)) > 1 or len(pictures := examples.pictures(first)) != 1:
+        shown = examples.visuals(first)
+        if len(set(examples.photos)) > 1 or len(shown) != 1 or shown[0].grid:  # a video's frames would overlap
             return {}
         boxes = examples.positions[first.input].boxes[first.row].cpu()[first.real][first.is_image]
-        return {"image": pictures[0], "boxes": boxes}
+        return {"image": shown[0].picture, "boxes": boxes}

@@ -127,6 +127,6 @@ def _moved(change: Edit | Cut, row: PackedRow, activation: Tensor, gradient: Ten
         before, gradient = (each[:, change.tokens + row.offsets[0]].float() for each in (activation, gradient))
         left = before * ~change.source[row.keys].to(before.device)
         return before, left / left.sum(-1, keepdim=True).clamp_min(1e-30) - before, gradient
-    before, gradient = (each[change.index(row.offsets[0])].float() for each in (activation, gradient))
+    before, gradient = (each[change.slots(row.offsets[0])].float() for each in (activation, gradient))
     values = change.values().to(before).expand_as(before)
     return before, values if change.adds else values - before, gradient
