@@ -201,9 +201,9 @@ class Cache(ActivationCache):
     def __reduce__(self) -> tuple[Any, ...]:
         """A saved cache holds its tensors, sizes and provenance, but not the model. `torch.load` takes it as it is."""
         sizes = {name: value for name, value in vars(self.model.cfg).items() if isinstance(value, int | str)}
-        sizes |= {"vision": vars(tower) if (tower := cast(Any, self.model.cfg).vision) else None}
+        tower = {"vision": vars(vision)} if (vision := cast(Any, self.model.cfg).vision) else {}
         state = {name: value for name, value in vars(self).items() if name not in ("model", "images", "_adapters")}
-        return _restored, (state | {"saved_provenance": self.made_from({}).to_json()}, sizes)
+        return _restored, (state | {"saved_provenance": self.made_from({}).to_json()}, {**sizes, **tower})
 
     def __copy__(self) -> Cache:
         return self._with(dict(self.cache_dict))

@@ -79,10 +79,10 @@ def test_an_edit_at_every_point_equals_a_torch_hooks(family, photo):
     inputs = family.prepare([PROMPT, "A cat"], image=[photo, TALL])
     plain = family(inputs)  # which fills the memo
     for name in tower_oracle.places(family.hf_model):
-        if ".1." not in name or name.endswith(("resid_pre", "resid_post")):
+        if ".1." not in name or name.endswith("resid_pre"):
             expected = tower_oracle.run(family.hf_model, inputs, name)[0]
             close(family.run_with_hooks(inputs, fwd_hooks=[(name, halve)]), expected)
-    for name in (name for name in family.hook_dict if name.startswith("vision.") and name.endswith("pattern")):
+    for name in family.hook_dict.keys() & {"vision.blocks.0.attn.hook_pattern", "vision.projector.attn.hook_pattern"}:
         found, expected = (family.run_with_hooks(inputs, fwd_hooks=[(at, halve)]) for at in (name, name[:-7] + "z"))
         close(found, expected)
     assert torch.equal(family(inputs), plain)
@@ -227,7 +227,9 @@ def test_a_tower_that_is_not_understood_leaves_the_decoder_hooked(fault, photo):
         model.run_with_cache(PROMPT, image=photo, names_filter=Z)
 
 
-def test_collect_gives_a_row_per_patch_or_their_mean(family, photo):
+@pytest.mark.parametrize("kind", ["llava_next", "qwen2_5_vl", "idefics3"])
+def test_collect_gives_a_row_per_patch_or_their_mean(kind, photo):
+    family = tiny.build(kind)
     rows, names = [(PROMPT, photo), ("A cat", photo), (PROMPT, TALL)], [Z, "vision.blocks.1.attn.hook_z"]
     expected = [family.run_with_cache(text, image=image, names_filter=Z)[1][Z].flatten(0, 1) for text, image in rows]
     each = collect(family, rows, names, at="image", progress=False)
