@@ -14,6 +14,8 @@ lazy from ictlens.analysis.collected import Collected
 lazy from ictlens.analysis.collecting import collect
 lazy from ictlens.analysis.contrast import mean_shift
 lazy from ictlens.analysis.effects import HeadEffects
+lazy from ictlens.analysis.examples import Examples, rank_examples
+lazy from ictlens.analysis.pointing import Pointing, pointing_heads
 lazy from ictlens.analysis.probes import ProbeScores, train_probes
 lazy from ictlens.analysis.results import Effects
 lazy from ictlens.core.answers import Task
@@ -77,6 +79,7 @@ __all__ = [
     "Comparison",
     "Effects",
     "Example",
+    "Examples",
     "FwdHooks",
     "Head",
     "HeadEffects",
@@ -90,6 +93,7 @@ __all__ = [
     "Metric",
     "Photo",
     "Plus",
+    "Pointing",
     "Positions",
     "ProbeScores",
     "Provenance",
@@ -129,6 +133,8 @@ __all__ = [
     "pai",
     "patch",
     "path_patch",
+    "pointing_heads",
+    "rank_examples",
     "register",
     "sample_photos",
     "score_captions",

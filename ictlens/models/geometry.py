@@ -3,7 +3,7 @@
 No processor's rules are restated here. Test pictures of the photo's size go through the real one.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,8 +19,6 @@ from ictlens.models.contents import Visual
 from ictlens.models.inputs import Prompter
 
 _KEPT_SIZES = 256
-_RAMP_ERROR = 1 / 1000
-"""How far a token's measured edge may be from its true one, as a share of the photo's side."""
 
 
 class Geometry:
@@ -69,6 +67,16 @@ def widest_view(prompter: Prompter, size: tuple[int, int]) -> int:
 def token_boxes(prompter: Prompter, core: Any, image: ImageLike) -> Float[Tensor, "image_token 4"]:
     """The rectangle of the photo under each image token, on the CPU."""
     photo = open_image(image)
+    inputs = prompter("", photo)
+    n_tokens = int((inputs["input_ids"] == prompter.image_token).sum())
+    cells = cell_boxes(prompter, photo, lambda views: prompter.family.grid(views, n_tokens, core))
+    return prompter.family.arrange(cells.flatten(1, 2), inputs, core)
+
+
+def cell_boxes(
+    prompter: Prompter, photo: Image.Image, grid: Callable[[Tensor], Iterable[int]]
+) -> Float[Tensor, "view row column 4"]:
+    """The rectangle of the photo under each cell of its views, or NaN. `grid(views)` gives the rows and columns."""
     width, height = photo.size
     geometry = Geometry(prompter, photo.size)
     ramps = np.zeros((height, width, 3), np.uint8)  # red says x, green says y
@@ -76,9 +84,7 @@ def token_boxes(prompter: Prompter, core: Any, image: ImageLike) -> Float[Tensor
     ramps[..., 1] = np.rint((np.arange(height) + 0.5) / height * 255)[:, None]
     views = geometry.brightness(Image.fromarray(ramps))
 
-    inputs = prompter("", photo)
-    n_tokens = int((inputs["input_ids"] == prompter.image_token).sum())
-    rows, cols = prompter.family.grid(views, n_tokens, core)
+    rows, cols = map(int, grid(views))
     # A tower whose patches do not divide the view (SigLIP's 14 into 384) ignores what is left over.
     step_y, step_x = views.shape[2] // rows, views.shape[3] // cols
     cells = []
@@ -88,9 +94,9 @@ def token_boxes(prompter: Prompter, core: Any, image: ImageLike) -> Float[Tensor
         y0, x0 = torch.cartesian_prod(ys[:-1], xs[:-1]).T
         y1, x1 = torch.cartesian_prod(ys[1:], xs[1:]).T
         cells.append(torch.stack([x0, y0, x1, y1], dim=1))
-    boxes = prompter.family.arrange(torch.stack(cells), inputs, core)
+    boxes = torch.stack(cells).unflatten(1, (rows, cols))
     boxes = boxes.clamp(min=0).minimum(boxes.new_tensor([width, height] * 2))
-    return boxes.where((boxes[:, 2:] > boxes[:, :2]).all(1, keepdim=True), torch.nan)
+    return boxes.where((boxes[..., 2:] > boxes[..., :2]).all(-1, keepdim=True), torch.nan)
 
 
 def _edges(ramp: Float[Tensor, "h w"], inside: Bool[Tensor, "h w"], cells: int, step: int) -> Float[Tensor, "edge"]:
@@ -153,14 +159,12 @@ def boxes_of(visual: Visual, core: Any) -> Float[Tensor, "token 4"]:
 
 def overlapping(tokens: Float[Tensor, "token 4"], boxes: Iterable[Box], size: tuple[int, int]) -> Bool[Tensor, "token"]:
     """Which tokens' rectangles reach into any of the boxes on a photo, by more than they may be mismeasured."""
-    cores = []
-    for box in boxes:
-        spans = []
-        for start, stop, side in zip(box[:2], box[2:], size, strict=True):
-            start, stop, error = max(start, 0), min(stop, side), _RAMP_ERROR * side
-            margin = min(error, 0.49 * (stop - start))  # a thin box keeps its middle
-            # The outermost tokens may be measured to end short of the photo's edge.
-            spans += [(min(start + margin, side - error), max(stop - margin, error))] if start < stop else []
-        if len(spans) == 2:
-            cores.append(Box(spans[0][0], spans[1][0], spans[0][1], spans[1][1]))
-    return covered(tokens, cores) > 0
+    sides = tokens.new_tensor(size)
+    # An edge is off by up to 0.1 pixels plus 1/500 of the photo's side, and by up to 1/20 of a token.
+    error = (0.1 + sides / 400).minimum(0.06 * (tokens[:, 2:] - tokens[:, :2]).nanmedian(0).values)
+    starts, stops = tokens.new_tensor(list(boxes)).chunk(2, 1)
+    starts, stops = starts.clamp(min=0), stops.minimum(sides)
+    margin = error.minimum(0.45 * (stops - starts))  # a thin box keeps its middle
+    # The outermost tokens may be measured to end short of the photo's edge.
+    cores = torch.cat([(starts + margin).minimum(sides - error), (stops - margin).maximum(error)], 1)
+    return covered(tokens, cores[(starts < stops).all(1)].tolist()) > 0

@@ -1,0 +1,47 @@
+"""Where in a photo each head looks, from a word of a prompt or from its last token."""
+
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from ictlens.core.errors import InputError
+lazy from ictlens.engine.scene import Scene
+lazy from ictlens.models.template import Template
+
+
+def attention_from(
+    scene: Scene, prompts: Sequence[str], words: Sequence[str] | None = None
+) -> Float[Tensor, "prompt layer head image_token"]:
+    """Each head's attention on each image token, for several prompts about one photo; float32, on the CPU.
+
+    It is read at the last token of each prompt's word in `words`, or with no words at the prompt's last token. The
+    weights sum to the share of the head's attention that is on the image. The photo is encoded and prefilled once,
+    and nothing after a word is run.
+    """
+    path, is_image = scene.path, scene.is_image.cpu()
+    suffixes = [path.suffix(prompt) for prompt in prompts]
+    if words is not None:
+        template, ids = path.prompter.template, scene.inputs["input_ids"][0].tolist()
+        suffixes = [
+            suffix[: word_end(template, [*ids, *suffix], word, len(ids)) + 1 - len(ids)]
+            for suffix, word in zip(suffixes, words, strict=True)
+        ]
+    names = [block.attn.hook_pattern.name for block in path.model.blocks]
+
+    def read() -> list[Tensor]:
+        return [
+            torch.stack(tree.grow(list(group.values()), keep=names).kept, 1)[..., : len(is_image)].float().cpu()
+            for tree, group in scene.clean.passes(suffixes, [None])
+        ]
+
+    return torch.cat(path.within_memory(read))[..., is_image]
+
+
+def word_end(template: Template, ids: Sequence[int], word: str, start: int) -> int:
+    """The position of a word's last token, where it first stands from `start` on, found as `Positions.word` does."""
+    places = template.occurrences(ids, word, ()) if word.strip() else []
+    if not (ends := [each[-1] for each in places if each[-1] >= start]):
+        raise InputError(f"{word!r} is not in the prompt as a whole word, so attention cannot be read from it")
+    return ends[0]
