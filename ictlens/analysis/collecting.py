@@ -139,7 +139,7 @@ def _require_unchanged(store: RowStore, folder: Path, first: Mapping[str, Tensor
 
 
 def _read(path: PrefixPath, unit: tuple[Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
-    read = {}
+    read: dict[str, Tensor] = {}
     for reader, in_tower in ((_read_tower, True), (_read_decoder, False)):
         if some := [name for name in names if name.startswith(VISION) == in_tower]:
             read |= reader(path, unit, some, at)
