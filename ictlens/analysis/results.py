@@ -86,6 +86,6 @@ class Effects:
         return frame.assign(**{name: values.flatten().numpy() for name, values in columns.items()})
 
     def __repr__(self) -> str:
-        place = np.unravel_index(int(self.values.abs().argmax()), self.values.shape)
+        place = tuple(map(int, torch.unravel_index(self.values.abs().argmax(), self.values.shape)))
         where = ", ".join(f"{axis} {labels[at]}" for (axis, labels), at in zip(self.axes.items(), place, strict=True))
         return f"Effects({'; '.join([self.about, *self.caveats])}; largest {self.values[place]:+.2f} at {where})"

@@ -239,6 +239,8 @@ class HookedLVLM(Weights, Hookable):
         stop = None if stop_at_layer is None else self._layer("stop_at_layer", stop_at_layer)
         if stop is not None and stop < (start or 0):
             raise InputError(f"stop_at_layer={stop_at_layer} comes before start_at_layer={start_at_layer}")
+        if start is None and self.run.points and self.prompter.family.needs:
+            self._origins.note_layout(inputs)
         with self.run.driving(inputs):
             whole = self._from_pixels(inputs) if start is None else resumed(self, prompts, inputs, start)
             if stop is None and return_type is not None:

@@ -100,7 +100,7 @@ def _conversation(
             raise InputError("a last message of the assistant's is a reply to continue, and holds text alone")
         if not any(part["text"] for part in messages[-1]["content"]):
             messages.pop()
-    whole, opened, files = Conversation(messages), {}, list[Path]()
+    whole, opened, files = Conversation(messages), dict[str, Any](), list[Path]()
     for kind, given, read in (("video", videos, open_video), ("image", images, _image_in)):
         if given and not whole.parts(kind) and len(asked) == 1:
             asked[0]["content"][:0] = [{"type": kind} for _ in given]

@@ -16,6 +16,7 @@ _ALIASES = {
     "hook_resid_post": "hook_out",
     "hook_attn_out": "attn.hook_out",
     "hook_mlp_out": "mlp.hook_out",
+    **{f"hook_{kind}_input": f"attn.hook_{kind}_input" for kind in "qkv"},
     "attn.hook_q": "attn.q.hook_out",
     "attn.hook_k": "attn.k.hook_out",
     "attn.hook_v": "attn.v.hook_out",

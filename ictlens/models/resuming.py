@@ -65,6 +65,10 @@ class Origins:
             return
         kept = inputs if _deepstack_levels(self._parts) else _without_pixels(inputs)
         self._inputs.update([(stream, kept) for stream in streams])
+        self.note_layout(inputs)
+
+    def note_layout(self, inputs: Inputs) -> None:
+        """Remember that a stream of these inputs may be around, as after a run in which a hook could keep one."""
         layout, length = self._layout(inputs), inputs.shape[1]
         self._layouts[length] = layout if self._layouts.get(length, layout) == layout else None
 

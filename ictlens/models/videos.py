@@ -48,9 +48,9 @@ def open_video(video: VideoLike, processor: Any, *, samples_files: bool) -> Clip
     """
     part = video if isinstance(video, Mapping) else {"video": video}
     source, count, fps = source_of(part, "video"), part.get("num_frames"), part.get("fps")
-    if not (count is None or (isinstance(count, Integral) and count > 0)):
+    if not (count is None or (isinstance(count, Integral) and int(count) > 0)):
         raise InputError(f"num_frames={count!r}; give a whole number of 1 or more")
-    if not (fps is None or (isinstance(fps, Real) and fps > 0)):
+    if not (fps is None or (isinstance(fps, Real) and float(fps) > 0)):
         raise InputError(f"fps={fps!r}; give a number above 0")
     is_file = isinstance(source, str | os.PathLike)
     sample: Callable[..., Any] = default_sample_indices_fn  # all frames
@@ -67,7 +67,7 @@ def open_video(video: VideoLike, processor: Any, *, samples_files: bool) -> Clip
     frames = [image_from(source[index]) for index in metadata.frames_indices or ()]
     if other := {frame.size for frame in frames} - {size}:
         raise InputError(f"a video's frames must have one size, not {size} and {other.pop()}; resize them")
-    return Clip(np.stack(frames), metadata)  # type: ignore[arg-type]
+    return Clip(np.stack(frames), metadata)
 
 
 def _sampled(total: int, fps: Any, size: tuple[int, int], sample: Callable[..., Any]) -> VideoMetadata:

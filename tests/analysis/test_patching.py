@@ -155,7 +155,7 @@ def test_each_heads_own_input(family, photo):
         hook = loops.replaced(family, kind, 1, family.positions(x).real.to(flipped.device), flipped, [1])
         expected = loops.logits(family, x, hook)
         with torch.no_grad():
-            close(family.run_with_hooks(x, fwd_hooks=[(name, flip)]), expected)
+            close(family.run_with_hooks(x, fwd_hooks=[(name.replace("hook", "attn.hook"), flip)]), expected)
     assert not set(names) & set(family.names_to_cache(lambda name: "hook_q" in name or "input" in name))
 
 

@@ -106,3 +106,12 @@ def test_mistakes_name_their_remedy(model, photo):
     ]:
         with pytest.raises(InputError, match=cause):
             model(first, **options)
+
+
+def test_a_stream_that_a_hook_kept_does_not_get_another_photos_layout():
+    model, kept = tiny.build("qwen2_vl"), []
+    model("Is it?", image=picture(0, (60, 44)), stop_at_layer=1)
+    keep = [("blocks.1.hook_resid_pre", lambda x, hook: kept.append(x.clone()))]
+    model.run_with_hooks("Is it?", image=picture(0, (44, 60)), fwd_hooks=keep)
+    with pytest.raises(InputError, match="where its image lies"):
+        model(kept[0], start_at_layer=1)

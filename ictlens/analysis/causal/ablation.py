@@ -95,7 +95,7 @@ def ablate(
     order = order or effects.top_heads(effects.values.numel())
 
     def together(number: int, trial: Trial) -> Float[Tensor, "change"]:
-        donor, variants = partial(donors(number, trial), group=0), []
+        donor, variants = partial(donors(number, trial), 0), []
         edits = {layer: cells.edits(trial, layer, found.masks[number][0], donor) for layer in cells.layers}
         for count in counts:
             kept = set(order[:count])
@@ -130,7 +130,7 @@ def _curve_plan(
 
 def _zeros(cells: Cells, _: int, trial: Trial) -> Donor:
     own = cells.activations(trial.recording)
-    return lambda name, group: own[name].new_zeros(()).expand_as(own[name])
+    return lambda group, name: own[name].new_zeros(()).expand_as(own[name])
 
 
 def _means(cells: Cells, reference: Examples, its_groups: Groups, groups: Groups) -> _Donors:
@@ -145,7 +145,7 @@ def _means(cells: Cells, reference: Examples, its_groups: Groups, groups: Groups
 
     def donors(_: int, trial: Trial) -> Donor:
         own = cells.activations(trial.recording)
-        return lambda name, group: totals[name][group].expand_as(own[name])
+        return lambda group, name: totals[name][group].expand_as(own[name])
 
     return donors
 

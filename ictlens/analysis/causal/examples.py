@@ -14,8 +14,8 @@ from ictlens.core.errors import InputError
 from ictlens.core.images import pixel_digest
 from ictlens.engine.prefix import PrefixPath
 from ictlens.engine.recording import Recording, record
-from ictlens.models.inputs import Inputs
 from ictlens.models.contents import Visual
+from ictlens.models.inputs import Inputs
 
 _NAMED = ("image", "question", "last", "reply", "response", "real")
 

@@ -51,7 +51,7 @@ def logit_diff(model: HookedLVLM, first: str | int, second: str | int) -> LogitD
             f"{first!r} and {second!r} both start with the token {model.to_string(ids[0])!r}; "
             f"give one as the reply=, and use log_prob"
         )
-    return LogitDiff(*ids, "logit({!r}) - logit({!r})".format(*map(model.to_string, ids)))
+    return LogitDiff(ids[0], ids[1], "logit({!r}) - logit({!r})".format(*map(model.to_string, ids)))
 
 
 def _opening(model: HookedLVLM, word: str | int) -> int:

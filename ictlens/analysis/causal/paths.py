@@ -76,7 +76,7 @@ def path_patch(
         tokens, variants = indices(masks[number], trial), list[list[Edit]]()
         tokens = tokens if head else tokens[torch.isin(tokens, trial.reads)]  # the logits read no other token
         for layer in earlier:
-            z, other = trial.recording.kept[hook_name("z", layer)], donor(hook_name("z", layer), 0)
+            z, other = trial.recording.kept[hook_name("z", layer)], donor(0, hook_name("z", layer))
             moved = differing(z, other, tokens)
             changes = (partial(sent, Head(layer, each), z, other, moved, bool(head)) for each in range(cfg.n_heads))
             variants += [[Edit(name, last, moved, heads, values, adds=True)] for values in changes]

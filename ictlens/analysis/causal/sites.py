@@ -22,8 +22,8 @@ type Replaced = Literal[
     "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "z", "q", "k", "v", "image_embed"
 ]
 
-type Donor = Callable[[str, int], Float[Tensor, "pos ..."]]
-"""For a hook point and a group's number, the values to put in, lined up with the example's tokens."""
+type Donor = Callable[[int, str], Float[Tensor, "pos ..."]]
+"""For a group's number and a hook point, the values to put in, lined up with the example's tokens."""
 
 _ADDED = "added after {}"
 
@@ -69,7 +69,7 @@ class Cells:
         heads = [None] if self.n_heads is None else torch.arange(self.n_heads, device="cpu")[:, None]
         variants: list[Variant] = []
         for layer in self.layers:
-            edits = [self.edits(trial, layer, mask, partial(donor, group=group)) for group, mask in enumerate(masks)]
+            edits = [self.edits(trial, layer, mask, partial(donor, group)) for group, mask in enumerate(masks)]
             variants += [each(head) for head, each in product(heads, edits)]
         return variants
 
@@ -106,4 +106,4 @@ def lined_up(activations: Mapping[str, Tensor], later: int) -> Donor:
         name: each[later:] if later >= 0 else torch.cat([each[:1].expand(-later, *each.shape[1:]), each])
         for name, each in activations.items()
     }
-    return lambda name, group: moved[name]
+    return lambda group, name: moved[name]
