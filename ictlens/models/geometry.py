@@ -162,7 +162,7 @@ def overlapping(tokens: Float[Tensor, "token 4"], boxes: Iterable[Box], size: tu
     sides = tokens.new_tensor(size)
     # An edge is off by up to 0.1 pixels plus 1/500 of the photo's side, and by up to 1/20 of a token.
     error = (0.1 + sides / 400).minimum(0.06 * (tokens[:, 2:] - tokens[:, :2]).nanmedian(0).values)
-    starts, stops = tokens.new_tensor(list(boxes)).chunk(2, 1)
+    starts, stops = tokens.new_tensor(list(boxes)).view(-1, 4).chunk(2, 1)
     starts, stops = starts.clamp(min=0), stops.minimum(sides)
     margin = error.minimum(0.45 * (stops - starts))  # a thin box keeps its middle
     # The outermost tokens may be measured to end short of the photo's edge.
