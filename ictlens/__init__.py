@@ -14,10 +14,10 @@ lazy from ictlens.analysis.collected import Collected
 lazy from ictlens.analysis.collecting import collect
 lazy from ictlens.analysis.contrast import mean_shift
 lazy from ictlens.analysis.effects import HeadEffects
-lazy from ictlens.analysis.examples import Examples, rank_examples
 lazy from ictlens.analysis.pointing import Pointing, pointing_heads
 lazy from ictlens.analysis.probes import ProbeScores, train_probes
 lazy from ictlens.analysis.results import Effects
+lazy from ictlens.analysis.top_examples import TopExamples, rank_examples
 lazy from ictlens.core.answers import Task
 lazy from ictlens.core.heads import Head
 lazy from ictlens.core.interventions import FwdHooks
@@ -79,7 +79,6 @@ __all__ = [
     "Comparison",
     "Effects",
     "Example",
-    "Examples",
     "FwdHooks",
     "Head",
     "HeadEffects",
@@ -106,6 +105,7 @@ __all__ = [
     "SidePass",
     "Stepwise",
     "Task",
+    "TopExamples",
     "__version__",
     "ablate",
     "anywhere",

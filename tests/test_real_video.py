@@ -1,11 +1,12 @@
 """SmolVLM2-256M-Video-Instruct with its real weights, on a short clip: `pytest -m real`."""
 
+import loops
 import pytest
 import torch
 from chats import assert_same, by_the_processor_with_pyav, turn, write_video
 from oracle import close
 
-from ictlens import HookedLVLM, sample_photos
+from ictlens import HookedLVLM, knockout, log_prob, sample_photos
 from ictlens.core.images import open_image
 
 pytestmark = pytest.mark.real
@@ -43,3 +44,20 @@ def test_a_clip_runs_as_in_the_bare_model(tmp_path, monkeypatch):
     assert model.to_string(inputs["input_ids"][at.question]) == "What animal is in the first frame?"
     assert model.to_string(inputs["input_ids"][at.word("frame")]) == " frame"
     assert "cat" in model.generate(messages, max_new_tokens=12).lower()
+
+    said = model.prepare(messages, reply="A cat")
+    at, bare = model.positions(said), {"input_ids": said["input_ids"]}
+    words = decoder.embed_tokens(said["input_ids"][:, -2:])
+
+    def unblanked(_, args, kwargs):  # the bare tower's features from above, so that it need not run again
+        return args, kwargs | {"inputs_embeds": torch.cat([seen["embeds"], words], 1)}
+
+    cuts = (loops.cut(model, layer, at.image_number(0, frame=0), ~at.image) for layer in range(30))
+    before, after = (
+        loops.logits(model, bare, decoder.register_forward_pre_hook(unblanked, with_kwargs=True), *hooks)[0, -2]
+        for hooks in ((), cuts)
+    )
+    frames = {frame: at.image_number(0, frame=frame) for frame in (0, 1)}
+    found = knockout(model, said, source=frames, target=~at.image, window=None, metric=log_prob(model, "cat")).values
+    close(found[0], (after.log_softmax(-1) - before.log_softmax(-1))[said[0, -1]], 1e-3)
+    assert found[0] < -1 and found[0] < found[1]  # the word rests on the frame that shows the cat

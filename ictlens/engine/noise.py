@@ -10,10 +10,10 @@ from torch import Tensor
 from ictlens.core.corruption import NOISE_STEPS, check_noise_step
 from ictlens.core.errors import InputError
 from ictlens.core.files import seed_from
-from ictlens.core.images import Box, ImageLike, as_boxes, open_image, pixel_digest
+from ictlens.core.images import Box, ImageLike, as_boxes, pixel_digest
 from ictlens.models.geometry import Geometry
 from ictlens.models.hooked import HookedLVLM
-from ictlens.models.inputs import Inputs, Prompter
+from ictlens.models.inputs import Inputs, Prompter, Prompts
 
 
 def diffusion_weights(step: int) -> tuple[float, float]:
@@ -57,17 +57,23 @@ class Noiser:
 
 def noised_inputs(
     model: HookedLVLM,
-    prompt: str,
+    prompt: Prompts,
     *,
-    image: ImageLike,
+    image: ImageLike = None,
     boxes: Sequence[Sequence[float]] | None = None,
     step: int = 999,
     seed: int = 0,
 ) -> Inputs:
     """What `model.prepare` gives, with noise on the whole image or on boxes (x0, y0, x1, y1) in it.
 
-    The noise goes on the resized, normalised pixels and is not clipped, as in VCD. Padding stays clean.
+    `prompt` is a prompt or a conversation with one photo, or what `model.prepare` gave for it, whose system text and
+    reply are kept. The noise goes on the resized, normalised pixels and is not clipped, as in VCD. Padding stays clean.
     """
-    photo = open_image(image)
-    noiser = Noiser(model.prompter, photo, model.prompter(prompt, image), seed=seed)
+    inputs = model.prompter(prompt, image).placed(torch.device("cpu"), torch.float32)
+    shown = [visual for row in inputs.contents for visual in row.visuals]
+    if inputs.shape[0] != 1 or len(shown) != 1 or shown[0].grid:
+        raise InputError(
+            "noised_inputs takes one prompt with one still photo: a text and image=, or what model.prepare gave"
+        )
+    noiser = Noiser(shown[0].prompter, shown[0].picture, inputs, seed=seed)
     return model.prepare(noiser(as_boxes(boxes), step))

@@ -12,7 +12,7 @@ from transformer_lens.utilities import Slice
 
 from ictlens.core.interventions import FittedHook, Host
 from ictlens.models.cache import recorder
-from ictlens.models.names import NamesFilter, cached_by_default, select
+from ictlens.models.names import HEAD_INPUTS, NamesFilter, cached_by_default, select
 from ictlens.models.points import SCOPES, LivePoint, Scope
 from ictlens.models.run import Run
 
@@ -26,6 +26,7 @@ class Hookable(HookedRootModule):
     hook_dict: dict[str, Any]
     run: Run
     caches_results = False
+    splits_inputs = False
 
     def host(self) -> Host:
         raise NotImplementedError
@@ -36,6 +37,9 @@ class Hookable(HookedRootModule):
         self.hook_dict = {name: module for name, module in self.mod_dict.items() if isinstance(module, LivePoint)}
         for name, point in self.hook_dict.items():
             point.name = name
+
+    def _select(self, wanted: NamesFilter) -> list[str]:
+        return select(wanted, self.hook_dict, head_inputs=self.splits_inputs)
 
     def _accept(self, functions: Iterable[Any]) -> None:
         """Refuse hook functions that were fitted on another model, or on images that were prepared otherwise."""
@@ -61,7 +65,7 @@ class Hookable(HookedRootModule):
         It stays until `reset_hooks`, and acts in every thread.
         """
         self._accept([hook])
-        for chosen in select(name, self.hook_dict):
+        for chosen in self._select(name):
             super().add_hook(chosen, hook, dir, is_permanent, level, prepend)
 
     @contextmanager
@@ -89,7 +93,7 @@ class Hookable(HookedRootModule):
             (self.hook_dict[chosen], function, direction)
             for direction, hooks in (("fwd", fwd_hooks), ("bwd", bwd_hooks))
             for name, function in hooks
-            for chosen in select(name, self.hook_dict)
+            for chosen in self._select(name)
         ]
         level, outer = Scope(next(_LEVELS)), SCOPES.get()
         try:
@@ -119,9 +123,10 @@ class Hookable(HookedRootModule):
         """The hook points that a `names_filter` stands for."""
 
         def default(name: str) -> bool:
-            return cached_by_default(name) or (self.caches_results and name.endswith("hook_result"))
+            asked_for = ("hook_result",) * self.caches_results + HEAD_INPUTS * self.splits_inputs
+            return cached_by_default(name) or name.endswith(asked_for)
 
-        return select(default if names_filter is None else names_filter, self.hook_dict)
+        return self._select(default if names_filter is None else names_filter)
 
     def get_caching_hooks(
         self,

@@ -204,6 +204,10 @@ class HookedLVLM(Weights, Hookable):
         """Whether `run_with_cache` keeps `hook_result` by default. Hooks on it work either way."""
         self.caches_results = use
 
+    def set_use_split_qkv_input(self, use: bool) -> None:
+        """Whether predicates and the default cache see `hook_q_input` and its kin. By name, they work either way."""
+        self.splits_inputs = use
+
     def shared_prefix(self, preprocessing: Mapping[str, Any] | None = None) -> PrefixPath:
         """The path that runs an image once for many prompts and shifts, optionally prepared another way."""
         switches: dict[str, Any] = {

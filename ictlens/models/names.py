@@ -10,13 +10,15 @@ from ictlens.core.heads import UNKNOWN_TOWER, VISION
 
 type NamesFilter = str | Sequence[str] | Callable[[str], bool]
 
+HEAD_INPUTS = ("hook_q_input", "hook_k_input", "hook_v_input")
+
 _ALIASES = {
     "hook_resid_pre": "hook_in",
     "hook_resid_mid": "ln2.hook_in",
     "hook_resid_post": "hook_out",
     "hook_attn_out": "attn.hook_out",
     "hook_mlp_out": "mlp.hook_out",
-    **{f"hook_{kind}_input": f"attn.hook_{kind}_input" for kind in "qkv"},
+    **{name: f"attn.{name}" for name in HEAD_INPUTS},
     "attn.hook_q": "attn.q.hook_out",
     "attn.hook_k": "attn.k.hook_out",
     "attn.hook_v": "attn.v.hook_out",
@@ -28,7 +30,6 @@ _ALIASES = {
     "vision.projector.hook_in": "vision_projector.hook_in",
 }
 _FAMILIAR = {alias: name for name, alias in _ALIASES.items()}
-_BY_NAME = re.compile(r"^vision\.|\.hook_[qkv]_input$")
 _CACHED_BY_DEFAULT = re.compile(r"hook_(z|resid_\w+|attn_out|mlp_out|embed|image_embed|scale|in)$")
 
 
@@ -74,10 +75,15 @@ def cached_by_default(name: str) -> bool:
     return _CACHED_BY_DEFAULT.search(name) is not None
 
 
-def select(wanted: NamesFilter, names: Collection[str]) -> list[str]:
-    """The `names` that a name, a list of names or a predicate stands for: at least one."""
+def select(wanted: NamesFilter, names: Collection[str], *, head_inputs: bool = False) -> list[str]:
+    """The `names` that a name, a list of names or a predicate stands for: at least one.
+
+    With `head_inputs`, a bare predicate is offered `HEAD_INPUTS` too.
+    """
     if callable(wanted):
-        offered = [name for name in names if isinstance(wanted, _Anywhere) or not _BY_NAME.search(name)]
+        hidden = () if head_inputs else HEAD_INPUTS
+        offered = [name for name in names if not (name.startswith(VISION) or name.endswith(hidden))]
+        offered = list(names) if isinstance(wanted, _Anywhere) else offered
         chosen = [name for name in offered if wanted(name)]
         chosen = chosen or [name for name in offered if wanted(_renamed(name, _ALIASES))]
         if not chosen and (missed := next(filter(wanted, names), None)):

@@ -10,8 +10,8 @@ from PIL import Image
 from plotly.subplots import make_subplots
 
 from ictlens.analysis.collected import Collected
-from ictlens.analysis.examples import Example, Unit, rank_examples
 from ictlens.analysis.rows import Row, fingerprint, numbered, photo_digests
+from ictlens.analysis.top_examples import TopExample, Unit, rank_examples
 from ictlens.core.errors import InputError
 from ictlens.core.heads import VISION
 from ictlens.core.images import Box, open_image
@@ -81,7 +81,7 @@ def _place(model: HookedLVLM, picture: Image.Image, token: int, count: int, in_t
 
 
 def _photos(
-    shown: list[tuple[Example, Row]], pictures: list[Image.Image], places: list[tuple[str, Box] | None]
+    shown: list[tuple[TopExample, Row]], pictures: list[Image.Image], places: list[tuple[str, Box] | None]
 ) -> tuple[go.Figure, int]:
     """A grid of photos, and its height. A row that is the mean of a photo's patches has no place."""
     n_columns, n_rows = min(len(shown), _COLUMNS), math.ceil(len(shown) / _COLUMNS)
@@ -105,7 +105,7 @@ def _photos(
     return figure.update_xaxes(visible=False).update_yaxes(visible=False), 230 * n_rows
 
 
-def _prompts(model: HookedLVLM, shown: list[tuple[Example, Row]], at: str) -> tuple[go.Figure, int]:
+def _prompts(model: HookedLVLM, shown: list[tuple[TopExample, Row]], at: str) -> tuple[go.Figure, int]:
     """A list of prompts, each beside its photo if it has one, and its height."""
     figure, step = go.Figure(), 1 / len(shown)
     has_photos = any(row.image is not None for _, row in shown)

@@ -30,8 +30,8 @@ LAYERS, HEADS = range(3), range(4)
 
 
 def pair(model, photo, prompt=PROMPT, **options):
-    noised = noised_inputs(model, prompt, image=photo)
-    return model.prepare(prompt, image=photo, **options), model.prepare(noised, **options)
+    clean = model.prepare(prompt, image=photo, **options)
+    return clean, noised_inputs(model, clean)
 
 
 def change(model, inputs, metric):
@@ -350,3 +350,25 @@ def test_the_figure_of_a_word_shows_what_each_token_gives_it(model, photo):
     close(drawn, lost)
     with pytest.raises(InputError, match="not in the reply"):
         viz.word_on_image(model, "Is it a kite?", "kite", image=photo)
+
+
+def test_noise_on_prepared_inputs_keeps_their_words_and_is_the_same_noise(model, photo):
+    clean, noised = pair(model, photo, system="What is it", reply="a cat")
+    assert torch.equal(noised["input_ids"], clean["input_ids"]) and model.positions(noised).reply.sum() == 2
+    assert torch.equal(noised["pixel_values"], noised_inputs(model, "?", image=photo)["pixel_values"])
+    with pytest.raises(InputError, match="one still photo"):
+        noised_inputs(model, PROMPT, image=[photo, photo])
+
+
+@pytest.mark.parametrize("kind", ["llava_onevision", "qwen2_5_vl", "qwen3_vl", "smolvlm"])
+def test_a_frame_of_a_video_is_patched_and_knocked_out(kind):
+    model = tiny.build(kind)
+    clean, corrupted = (model.prepare(PROMPT, video=[picture(each) for each in (0, 1, 2, last)]) for last in (3, 4))
+    at, metric = model.positions(clean), logit_diff(model, "Yes", "No")
+    frame, donor = at.image_number(0, frame=-1), loops.read(model, clean, "resid_pre")[1]
+    found = patch(model, clean, corrupted, groups=frame, layers=1, metric=metric).values
+    close(found, change(model, corrupted, metric)(loops.replaced(model, "resid_pre", 1, frame, donor)))
+    cut = knockout(model, clean, source="image_tokens", layers=1, metric=metric)
+    one = at.image & (at.image.cumsum(1) == at.image.sum())
+    close(cut.values[:, -1], change(model, clean, metric)(loops.cut(model, 1, one, at.last)))
+    assert found != 0 and cut.image is None

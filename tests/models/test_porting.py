@@ -44,3 +44,13 @@ def test_familiar_calls_mean_what_they_mean_there(photo):
     assert greedy == cold != hot
     with pytest.raises(InputError, match="fold_ln is not supported"):
         HookedLVLM.from_pretrained("anything", fold_ln=True)
+
+
+def test_the_switch_for_split_inputs_shows_them_to_predicates_and_the_cache(model, photo):
+    model, name = HookedLVLM(model.hf_model, model.processor), "blocks.2.hook_v_input"
+    with pytest.raises(InputError, match="anywhere"):
+        model.names_to_cache(lambda each: each.endswith("v_input"))
+    assert name not in model.run_with_cache("Is it?", image=photo)[1].keys()
+    model.set_use_split_qkv_input(True)
+    assert model.names_to_cache(lambda each: each.endswith("v_input"))[-1] == name
+    assert model.run_with_cache("Is it?", image=photo)[1]["v_input", 2].shape[2:] == (2, 32)

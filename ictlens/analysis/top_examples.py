@@ -22,7 +22,7 @@ _UNIT = re.compile(r"(vision\.)?L(\d+)([HN])(\d+)", re.IGNORECASE)
 _VALUES_AT_ONCE = 2**20
 
 
-class Example(NamedTuple):
+class TopExample(NamedTuple):
     """One stored token, and its score."""
 
     prompt: int
@@ -33,10 +33,10 @@ class Example(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Examples:
+class TopExamples:
     """The stored tokens with the highest scores. Index it or loop over it like a list."""
 
-    best: tuple[Example, ...]
+    best: tuple[TopExample, ...]
     scores: Float[Tensor, "row"]
     """The score of every stored row."""
     name: str
@@ -51,12 +51,12 @@ class Examples:
         return self.best[place]
 
     def __repr__(self) -> str:
-        return f"Examples({self.measure}: {', '.join(map(repr, self.best))})"
+        return f"TopExamples({self.measure}: {', '.join(map(repr, self.best))})"
 
 
 def rank_examples(
     collected: Collected, unit: Unit, *, site: Any = None, top_k: int = 8, per_photo: int | None = 1
-) -> Examples:
+) -> TopExamples:
     """The `top_k` stored tokens that most excite `unit`, best first. The rows are read a few at a time.
 
     Args:
@@ -88,10 +88,10 @@ def rank_examples(
     for row in scores.argsort(descending=True, stable=True).tolist():
         taken[photo := photos[prompts[row]] or prompts[row]] += 1
         if per_photo is None or taken[photo] <= per_photo:
-            best.append(Example(prompts[row], row - starts[row], float(scores[row])))
+            best.append(TopExample(prompts[row], row - starts[row], float(scores[row])))
         if len(best) == top_k:
             break
-    return Examples(tuple(best), scores, name, measure)
+    return TopExamples(tuple(best), scores, name, measure)
 
 
 type _Reading = tuple[str, Callable[[Tensor], Any], str]
