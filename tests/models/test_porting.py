@@ -50,7 +50,7 @@ def test_the_switch_for_split_inputs_shows_them_to_predicates_and_the_cache(mode
     model, name = HookedLVLM(model.hf_model, model.processor), "blocks.2.hook_v_input"
     with pytest.raises(InputError, match="anywhere"):
         model.names_to_cache(lambda each: each.endswith("v_input"))
-    assert name not in model.run_with_cache("Is it?", image=photo)[1].keys()
+    assert name not in model.names_to_cache(None)
     model.set_use_split_qkv_input(True)
     assert model.names_to_cache(lambda each: each.endswith("v_input"))[-1] == name
     assert model.run_with_cache("Is it?", image=photo)[1]["v_input", 2].shape[2:] == (2, 32)
