@@ -39,7 +39,7 @@ def head_heatmap(
             output, or the `agreement` (cosine) of the two levels' shifts.
         top_k: How many heads to mark.
     """
-    if show != "accuracy" and not isinstance(fit, ICT):
+    if show != "accuracy" and isinstance(fit, ProbeScores | Pointing | Effects | HeadEffects):
         raise InputError(f"show={show!r} is for an ICT; a {type(fit).__name__} has one thing to show")
     if isinstance(fit, ProbeScores) and fit.accuracy.shape[1] == 1:
         return _accuracy_curve(fit, top_k)
