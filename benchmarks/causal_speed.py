@@ -212,7 +212,9 @@ def compare(title, theirs, ours):
         "a loop that keeps the image embeddings": lambda number: theirs(TorchHooks(keep=True), cases[number], LAYERS),
     }
     whole = {fastest: lambda number: theirs(PEERS[fastest], cases[number], LAYERS)}
-    race(title, whole, others, rounds=arguments.rounds, same=same, before=lambda _: model.image_memo.clear())
+    race(
+        title, whole, others, rounds=arguments.rounds, same=same, count=False, before=lambda _: model.image_memo.clear()
+    )
 
 
 print(hardware())

@@ -98,11 +98,16 @@ def report(found, figures):
         "\nthe heads that were ranked first, on the other photos:",
         {head: round(float(found["heads"].values[head]), 2) for head in chosen},
     )
-    routes = [name for name in found if " to " in name]
-    axes = {**found[routes[0]].axes, "group": routes}
-    cuts = replace(found[routes[0]], each=torch.stack([found[name].each for name in routes], -1), axes=axes)
-    for name, effects in {"stream": stream, "knockout": cuts, "heads": found["heads"]}.items() if figures else ():
-        viz.effects(effects).write_image(figures / f"tracing-{name}.png", width=860)
+    if figures:
+        cuts = side_by_side({name: found[name] for name in ("object to text", "object to last")})
+        heads = side_by_side({"at the word": found["heads at the word"], "at the last token": found["heads"]})
+        for name, effects in {"stream": stream, "knockout": cuts, "heads": heads}.items():
+            viz.effects(effects).write_image(figures / f"tracing-{name}.png", width=860)
+
+
+def side_by_side(named):
+    first, each = next(iter(named.values())), torch.stack([effects.each for effects in named.values()], -1)
+    return replace(first, each=each, axes={**first.axes, "group": list(named)})
 
 
 if __name__ == "__main__":

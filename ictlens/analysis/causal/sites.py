@@ -26,6 +26,7 @@ type Donor = Callable[[int, str], Float[Tensor, "pos ..."]]
 """For a group's number and a hook point, the values to put in, lined up with the example's tokens."""
 
 _ADDED = "added after {}"
+"""Stands beside the hook names for what the decoder adds after a layer, which no hook point holds."""
 
 
 class Cells:
@@ -35,12 +36,9 @@ class Cells:
         check_choice("site", site, Replaced)
         self.site = site
         self.layers = [0] if site == "image_embed" else chosen_layers(layers, cfg.n_layers)
-        self.n_heads = {"z": cfg.n_heads, "q": cfg.n_heads, "k": cfg.n_key_value_heads, "v": cfg.n_key_value_heads}.get(
-            site
-        )
-        self.names = {
-            layer: get_act_name("resid_pre" if site == "image_embed" else site, layer) for layer in self.layers
-        }
+        self.n_heads = (dict.fromkeys("zq", cfg.n_heads) | dict.fromkeys("kv", cfg.n_key_value_heads)).get(site)
+        point = "resid_pre" if site == "image_embed" else site
+        self.names = {layer: get_act_name(point, layer) for layer in self.layers}
 
     def groups(self, examples: Examples, groups: Any) -> Groups:
         """The groups that were asked for, or else this site's usual ones."""
@@ -88,10 +86,8 @@ class Cells:
 
         for at in range(len(trial.recording.layers)):
             if (key := _ADDED.format(at)) in own:
-                moved = differing(own[key], donor(key), masked)
-                later.append(
-                    Edit(get_act_name("resid_post", at), at, moved, None, partial(difference, key, moved), True)
-                )
+                values = partial(difference, key, moved := differing(own[key], donor(key), masked))
+                later.append(Edit(get_act_name("resid_post", at), at, moved, None, values, adds=True))
         return lambda heads: [Edit(name, layer, tokens, heads, partial(taken, heads)), *later]
 
 
