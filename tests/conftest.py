@@ -19,14 +19,24 @@ NAMES = ["cat", "dog", "cup", "ball", "kite", "boat"]
 def pytest_addoption(parser):
     parser.addoption(
         "--device",
-        choices=[*simulated.PLACEMENTS, "all"],
-        help="put `family` and `twin` on simulated accelerators, and run tests/devices",
+        choices=[*simulated.PLACEMENTS, "all", "cuda"],
+        help="put `family` and `twin` on simulated accelerators or a real GPU, and run tests/devices",
     )
 
 
 def pytest_configure(config):
-    if config.getoption("device"):
+    if config.getoption("device") == "cuda":  # with TF32 off, a GPU meets the CPU's tolerances
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    elif config.getoption("device"):
         simulated.register()
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("device") == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+        if item.get_closest_marker("simulated"):
+            pytest.skip("needs the simulated devices")
 
 
 def pytest_generate_tests(metafunc):
@@ -101,8 +111,14 @@ def shared():
 
 @pytest.fixture(scope="session")
 def placement(request):
-    """Where `family` and `twin` run: "cpu", or under `--device` one of `simulated.PLACEMENTS`."""
+    """Where `family` and `twin` run: "cpu", or under `--device` "cuda" or one of `simulated.PLACEMENTS`."""
     return getattr(request, "param", "cpu")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    """The kind of device that `--device` asks for: "cpu", "cuda" or "sim"."""
+    return {None: "cpu", "cuda": "cuda"}.get(request.config.getoption("device"), "sim")
 
 
 @pytest.fixture(autouse=True)

@@ -13,12 +13,13 @@ pytestmark = pytest.mark.real
 
 
 @torch.no_grad()
-def test_a_clip_runs_as_in_the_bare_model(tmp_path, monkeypatch):
-    model = HookedLVLM.from_pretrained("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", device="cpu")
+def test_a_clip_runs_as_in_the_bare_model(tmp_path, monkeypatch, device):
+    model = HookedLVLM.from_pretrained("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", device=device, dtype="float32")
     frames = [open_image(sample_photos()[name].image).resize((320, 240)) for name in ("chelsea", "coffee")]
     clip = write_video(tmp_path / "clip.mp4", frames, rate=1)
     messages = [turn("user", {"type": "video", "path": clip}, "What animal is in the first frame?")]
     assert_same(model.prepare(messages), inputs := by_the_processor_with_pyav(model, messages, monkeypatch))
+    inputs = inputs.to(device)
     first, second = (inputs["input_ids"][0] == model.processor.image_token_id).nonzero().view(2, 64)
     decoder, seen = model.hf_model.get_decoder(), {}
 

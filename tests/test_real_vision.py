@@ -12,8 +12,10 @@ pytestmark = pytest.mark.real
 
 
 @torch.no_grad()
-def test_the_towers_points_an_edit_and_a_late_start_equal_the_bare_models():
-    model = HookedLVLM.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct", device="cpu", tiling=False)
+def test_the_towers_points_an_edit_and_a_late_start_equal_the_bare_models(device):
+    model = HookedLVLM.from_pretrained(
+        "HuggingFaceTB/SmolVLM-256M-Instruct", device=device, dtype="float32", tiling=False
+    )
     photo, edited = demo_photos()[1][2].image, "vision.blocks.5.attn.hook_z"
     inputs = model.prepare("Is there a cat?", image=photo)
     expected, seen = tower_oracle.run(model.hf_model, inputs, edited)

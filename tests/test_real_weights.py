@@ -36,8 +36,10 @@ CAT = TEST[2].image
 
 
 @pytest.fixture(scope="module")
-def model():
-    return HookedLVLM.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct", device="cpu", tiling=False)
+def model(device):
+    return HookedLVLM.from_pretrained(
+        "HuggingFaceTB/SmolVLM-256M-Instruct", device=device, dtype="float32", tiling=False
+    )
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +110,7 @@ def test_attribution_patching_follows_true_patching(model):
 
 def test_the_shipped_fit_takes_its_checkpoint_in_half_precision_but_not_tiled(model):
     hooks, name = ICT.load("smolvlm-256m").hooks(), model.cfg.model_name
-    half = HookedLVLM.from_pretrained(name, device="cpu", dtype="bfloat16", tiling=False)
+    half = HookedLVLM.from_pretrained(name, device=model.cfg.device, dtype="bfloat16", tiling=False)
     with torch.no_grad(), half.hooks(hooks):
         logits, _ = half.run_with_cache("Is it a cat?", image=CAT, names_filter=lambda name: "pattern" in name)
         assert torch.equal(logits, half("Is it a cat?", image=CAT))

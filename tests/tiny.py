@@ -235,10 +235,10 @@ def build(kind, folder=None, seed=0, **options):
 
 
 def place(model, placement):
-    """A copy on the simulated devices; for "cpu", the model itself. "two-gpus" splits it after the first layer."""
+    """A copy on an accelerator; for "cpu", the model itself. "two-gpus" splits it after the first layer."""
     if placement == "cpu":
         return model
-    placed = copy.deepcopy(model.hf_model).to("sim:0")
+    placed = copy.deepcopy(model.hf_model).to("cuda" if placement == "cuda" else "sim:0")
     if placement == "two-gpus":
         decoder = placed.get_decoder()
         leaves = [*placed.base_model.children(), *decoder.children(), *decoder.layers, placed.lm_head]

@@ -15,14 +15,15 @@ PROMPT = "Is there a cat in the image?"
 
 
 @pytest.mark.parametrize(
-    ("options", "place"), [({}, "sim:0"), ({"device": "sim:1"}, "sim:1"), ({"device": "cpu"}, "cpu")]
+    "options", [{}, pytest.param({"device": "sim:1"}, marks=pytest.mark.simulated), {"device": "cpu"}]
 )
-def test_a_model_loads_on_the_accelerator_unless_told_otherwise(model, model_folder, photo, options, place):
+def test_a_model_loads_on_the_accelerator_unless_told_otherwise(model, model_folder, photo, options, device):
     loaded = HookedLVLM.from_pretrained(model_folder, **options)
-    assert {str(weight.device) for weight in loaded.hf_model.parameters()} == {place}
+    assert {str(weight.device) for weight in loaded.hf_model.parameters()} == {options.get("device", f"{device}:0")}
     close(loaded(PROMPT, image=photo), model(PROMPT, image=photo))
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize("n_devices", [2, 4, 6, 8])
 def test_the_original_qwen_vl_runs_however_many_devices_share_it(tmp_path, photo, n_devices):
     write_checkpoint(tmp_path)
@@ -38,14 +39,15 @@ def test_the_original_qwen_vl_runs_however_many_devices_share_it(tmp_path, photo
 
 
 @pytest.mark.parametrize("kind", ["detr", "dino"])
-def test_a_detector_finds_the_cpus_boxes(kind, request, photos):
+def test_a_detector_finds_the_cpus_boxes(kind, request, photos, device):
     folder, asked = request.getfixturevalue(kind), ([photos[0].image], [["cat", "dog", "cup"]])
     (expected,) = load_detector(folder, threshold=0.1, device="cpu").detect(*asked)
-    with simulated.counted() as counts:
-        (found,) = load_detector(folder, threshold=0.1).detect(*asked)
-    assert counts["copies"] and expected and flat(found) == as_lists(expected)
+    detector = load_detector(folder, threshold=0.1)
+    (found,) = detector.detect(*asked)
+    assert detector._model.device.type == device and expected and flat(found) == as_lists(expected)
 
 
+@pytest.mark.simulated
 def test_a_fit_puts_its_detector_on_the_models_device(model_folder, detr, photos, monkeypatch):  # noqa: F811
     def stop(detector, *_):
         raise InterruptedError(detector._model.device)
@@ -56,10 +58,10 @@ def test_a_fit_puts_its_detector_on_the_models_device(model_folder, detr, photos
             ICT.fit(HookedLVLM.from_pretrained(model_folder, device=device), photos, detector=str(detr), progress=False)
 
 
-def test_probes_on_large_activations_need_no_float64_on_the_device(monkeypatch):
+def test_probes_on_large_activations_need_no_float64_on_the_device(monkeypatch, device):
     monkeypatch.setattr(simulated.Backend, "float64", False)
     trusted, untrusted = torch.randn(2, 60, 2, 3, 16, generator=torch.Generator().manual_seed(0)) * 100 + 1e5
     trusted[:, 1, 2, :4] += 2000
-    found = train_probes(trusted.to("sim"), untrusted.to("sim"))
+    found = train_probes(trusted.to(device), untrusted.to(device))
     assert found.accuracy[1, 2] == 1
     assert torch.equal(found.accuracy, train_probes(trusted, untrusted).accuracy)

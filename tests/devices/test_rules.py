@@ -4,6 +4,8 @@ import pytest
 import simulated
 import torch
 
+pytestmark = pytest.mark.simulated
+
 
 @pytest.mark.parametrize(
     "mistake",

@@ -14,10 +14,10 @@ PROMPT = "Is there a cat in the image? Please answer yes or no."
 PROMPTS = [PROMPT, "Is there a dog?"]
 
 
-@pytest.fixture(params=["cpu", "sim"], ids=["cpu-default", "sim-default"])
-def defaulted(request):
+@pytest.fixture(params=["cpu-default", "device-default"])
+def defaulted(request, device):
     """A context in which new tensors land on the CPU, or on the device as after `torch.set_default_device`."""
-    return nullcontext() if request.param == "cpu" else torch.device("sim")
+    return nullcontext() if request.param == "cpu-default" else torch.device(device)
 
 
 @pytest.fixture(scope="module")
@@ -202,6 +202,7 @@ def test_the_memo_serves_a_photo_until_the_tower_changes(twin, photo):
     assert torch.equal(changed, expected) and not torch.equal(changed, before)
 
 
+@pytest.mark.simulated
 def test_steering_more_layers_adds_no_waits(twin, photo):
     inputs, hooks = twin.prepare(PROMPT, image=photo), random_shift(twin, 0).hooks()
     twin.run_with_hooks(inputs, fwd_hooks=hooks)
