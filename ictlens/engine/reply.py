@@ -13,6 +13,7 @@ from torch import Tensor
 from ictlens.core.answers import Task, parse_answer
 from ictlens.core.interventions import Intervention
 from ictlens.engine.vocabulary import Vocabulary
+from ictlens.engine.watching import tell
 
 _RETREATS_PER_TOKEN = 8  # far more than a caption needs; it bounds the time whatever the model does
 _SENTENCE_END = re.compile(r"[.!?\n]\s*$")
@@ -82,6 +83,7 @@ class Reply:
             wanted = self.task.yes_no or self.tokens[0] in self.vocabulary.answers
             # A hook may rule yes or no out altogether, and files hold no infinity.
             self.margin = float(self.vocabulary.margin(scores).nan_to_num(0, 1e30, -1e30)) if wanted else None
+        tell(self.tokens, self.margin)
         if self.check:
             self._claims = self.check.claims(self._text(len(self.tokens)), self.finished)
 

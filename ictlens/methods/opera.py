@@ -16,6 +16,7 @@ from ictlens.engine.beams import Beams
 from ictlens.engine.decoder import Replies
 from ictlens.engine.scene import Scene
 from ictlens.engine.tree import Branch, Node, TokenTree
+from ictlens.engine.watching import tell
 from ictlens.methods.method import Method
 from ictlens.methods.registry import register
 
@@ -122,6 +123,7 @@ class _Search:
                 now = history[-1]
 
             beams = now.beams.step(logits, ends, limit)
+            tell(beams.finished[0][1] if beams.done else beams.tokens[0])
             if beams.done:
                 return beams.finished[0][1]
             if set(beams.picks) <= set(pairs):
