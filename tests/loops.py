@@ -66,14 +66,15 @@ def replaced(model, site, layer, mask, values, heads=None):
     return tapped(model, site, layer, change)
 
 
-def cut(model, layer, source, target):
-    """A hook that masks one layer's attention from the `target` tokens to the `source` tokens."""
+def cut(model, layer, source, target, head=None):
+    """A hook that masks one layer's attention, or one head's, from the `target` tokens to the `source` tokens."""
+    heads = torch.tensor([head in (None, each) for each in range(model.cfg.n_heads)], device=source.device)
 
     def before(_, args, kwargs):
         mask, length = kwargs["attention_mask"], source.shape[1]
         if mask is None:
             mask = torch.ones(length, length, dtype=torch.bool, device=source.device).tril()[None, None]
-        kwargs["attention_mask"] = mask & ~(target[:, None, :, None] & source[:, None, None, :])
+        kwargs["attention_mask"] = mask & ~(heads[:, None, None] & target[:, None, :, None] & source[:, None, None, :])
 
     return layers(model)[layer].self_attn.register_forward_pre_hook(before, with_kwargs=True)
 

@@ -31,6 +31,8 @@ class Cut(NamedTuple):
     layer: int
     tokens: Int[Tensor, "token"]
     source: Bool[Tensor, "key_pos"]
+    head: int | None = None
+    """The one head that is cut, or None for all."""
 
     @property
     def name(self) -> str:

@@ -66,13 +66,16 @@ class PackedRow:
         self._own = torch.cat([before < starts[:, None], owners[:, None] == owners], 1)
         self._masks: dict[Any, Tensor] = {}
         self._cuts: dict[int, list[tuple[int, Cut]]] = defaultdict(list)
+        self._head_cuts: dict[str, list[tuple[int, Cut]]] = defaultdict(list)
         self._edits: dict[str, list[tuple[int, Edit]]] = defaultdict(list)
         for offset, rerun in zip(self.offsets, reruns, strict=True):
             for each in rerun.changes:
-                if isinstance(each, Cut):
-                    self._cuts[each.layer].append((offset, each))
-                else:
+                if isinstance(each, Edit):
                     self._edits[each.name].append((offset, each))
+                elif each.head is None:
+                    self._cuts[each.layer].append((offset, each))
+                else:  # all heads share the mask
+                    self._head_cuts[f"blocks.{each.layer}.attn.hook_attn_scores"].append((offset, each))
 
     def run(
         self, machine: Machine, recording: Recording, reads: Int[Tensor, "read"], hooks: FwdHooks | None = None
@@ -80,6 +83,7 @@ class PackedRow:
         """Each rerun's final hidden states at the tokens `reads`. `hooks` see the packed row."""
         decoder, first = machine.parts.decoder, self.reruns[0].layer
         editing: FwdHooks = [(name, partial(_edited, edits)) for name, edits in self._edits.items()]
+        editing += [(name, partial(self._cut_heads, cuts)) for name, cuts in self._head_cuts.items()]
         x = recording.layers[first].resid[:0]
         with (
             machine.running(editing + (hooks or [])),
@@ -100,6 +104,12 @@ class PackedRow:
             rerun = reads >= torch.tensor([each.tokens.start for each in self.reruns], device="cpu")[:, None]
             hidden = decoder.norm(x[slots * rerun])
         return hidden.where(rerun[..., None].to(hidden.device), recording.hidden[reads].to(hidden.device))
+
+    def _cut_heads(self, cuts: list[tuple[int, Cut]], scores: Float[Tensor, "1 head slot key"], hook: Any) -> Tensor:
+        hidden = torch.zeros(scores.shape, dtype=torch.bool, device="cpu")
+        for offset, cut in cuts:
+            hidden[0, cut.head, cut.tokens + offset] = cut.source[self.keys[: scores.shape[3]]]
+        return scores.masked_fill(hidden.to(scores.device), -torch.inf)
 
     def _mask(self, number: int, layer: RecordedLayer) -> Float[Tensor, "1 1 slot key"]:
         cuts, like = self._cuts[number], layer.keys

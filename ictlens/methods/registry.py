@@ -88,6 +88,12 @@ def _built_in() -> frozenset[str]:
     return frozenset(name for name, entry in _ENTRIES.items() if _is_ours(entry.build))
 
 
+def names() -> list[str]:
+    """The names of ictlens's own methods and of those that were registered since."""
+    _built_in()
+    return sorted(_ENTRIES)
+
+
 def as_entry(name: str, found: Any) -> Entry:
     """An entry for a `Method`, for anything that a `Method` takes, or for a function from settings to either.
 
@@ -144,9 +150,9 @@ def _from_file(file: Path, attribute: str) -> Any:
     sys.path.insert(0, folder := str(file.resolve().parent))  # it may import its neighbours, as under `python`
     try:
         with _running(file):
-            names = runpy.run_path(str(file), run_name=file.stem)
+            defined = runpy.run_path(str(file), run_name=file.stem)
     finally:
         sys.path.remove(folder)
-    if attribute not in names:
+    if attribute not in defined:
         raise InputError(f"{file}: defines no {attribute!r}")
-    return names[attribute]
+    return defined[attribute]

@@ -105,6 +105,16 @@ class Spelling:
         return spans
 
 
+def words_in(text: str) -> list[tuple[int, int]]:
+    """Where each word of a text starts and ends, as `occurrences` tells words apart.
+
+    >>> words_in("A cat's 猫だ?")
+    [(0, 1), (2, 5), (6, 7), (8, 9), (9, 10)]
+    """
+    edges = [at for at in range(len(text) + 1) if not (at and _in_one_word(text[at - 1 : at + 1]))]
+    return [(start, end) for start, end in pairwise(edges) if unicodedata.category(text[start])[0] in "LMN"]
+
+
 def _in_one_word(pair: str) -> bool:
     """Whether no word can end between two characters. In a script without spaces, one can end anywhere."""
     return len(pair) == 2 and all(

@@ -86,6 +86,9 @@ def test_knockout_in_windows(family, photo):
     windows = [(0, 1), (0, 1, 2), (1, 2)]
     expected = (moved(*(loops.cut(family, layer, source, target) for layer in window)) for window in windows)
     close(knockout(family, x, source=source, target=target, window=3, metric=metric).values, grid(expected, 3))
+    expected = (moved(loops.cut(family, layer, source, target, head)) for layer, head in product((1, 2), HEADS))
+    options = {"source": source, "target": target, "metric": metric, "layers": [1, 2], "by_head": True}
+    close(knockout(family, x, **options).values, grid(expected, 2, 4))
 
 
 @pytest.mark.parametrize("kind", ["q", "k", "v", "logits"])
@@ -203,6 +206,8 @@ def test_the_estimate_of_a_knockout_follows_the_true_effect(model, photo):
     x, metric = model.prepare(PROMPT, image=photo), logit_diff(model, "Yes", "No")
     true, estimate = (knockout(model, x, source="image_tokens", metric=metric, exact=e).values for e in (True, False))
     assert true.shape == (3, 16) and (estimate - true).norm() < 0.15 * true.norm()
+    true, estimate = (knockout(model, x, source=middle, metric=metric, by_head=True, exact=e).values for e in (1, 0))
+    assert true.shape == (3, 4) and (estimate - true).norm() < 0.15 * true.norm()
 
 
 def test_mean_and_resampled_ablation(model):
@@ -301,6 +306,7 @@ def test_what_cannot_be_measured_is_refused(model, photo):
         (lambda: patch(model, clean, corrupted, metric=log_prob(model)), "reply="),
         (lambda: knockout(model, clean, source="real", metric=metric), "nothing left"),
         (lambda: knockout(model, clean, source="image", window=0, metric=metric), "window=0"),
+        (lambda: knockout(model, clean, source="image", window=3, by_head=True, metric=metric), "leave out window=3"),
         (lambda: path_patch(model, clean, corrupted, receiver="L0H1", metric=metric), "first layer"),
         (lambda: ablate(model, clean, mode="mean", metric=metric), "needs other examples"),
         (lambda: ablate(model, clean, keep=[13], metric=metric), "12 heads are ranked"),

@@ -28,13 +28,14 @@ def knockout(
     target: Tokens | Sequence[Tokens] = "response",
     window: int | None = 1,
     layers: int | Iterable[int] | None = None,
+    by_head: bool = False,
     exact: bool = True,
     progress: bool = True,
 ) -> Effects:
     """How far the metric moves when `target` tokens cannot attend to `source` tokens, in a window of layers.
 
     Every head's scores for them are set to minus infinity, so the rest of its attention still sums to one. `.values`
-    is [layer], or [layer, group] for several sources.
+    is [layer], or [layer, group] for several sources. `by_head` puts a head axis after the layer's.
 
     Args:
         model: The model, with no hooks on it.
@@ -47,6 +48,7 @@ def knockout(
             window has one more layer before its centre than after. None cuts all `layers` at once, and gives no
             layer axis.
         layers: The centres of the windows, by default all layers.
+        by_head: Cut each head by itself, to see which heads read the source. The window is then one layer.
         exact: False estimates every effect from one backward pass.
         progress: Show a progress bar over the examples.
     """
@@ -54,6 +56,8 @@ def knockout(
     centres = chosen_layers(layers, n_layers)
     if window is not None and not (isinstance(window, int) and window >= 1):
         raise InputError(f"window={window}; give a number of layers from 1 on, or None for all at once")
+    if by_head and window != 1:
+        raise InputError(f"by_head=True cuts one head of one layer at a time; leave out window={window}")
     examples = Examples(model.shared_prefix(), inputs, "the input")
     sources, targets = Groups.of(examples, source, "source"), examples.masks(target, "target")
     windows: list[Sequence[int]] = [centres]
@@ -61,6 +65,10 @@ def knockout(
     if window:
         windows = [range(max(0, at - window // 2), min(n_layers, at + (window + 1) // 2)) for at in centres]
         axes, where = {"layer": centres, **sources.axes}, f"windows of {window} layers" if window > 1 else "one layer"
+    heads: Sequence[int | None] = [None]
+    if by_head:
+        heads = range(model.cfg.n_heads)
+        axes, where = {"layer": centres, "head": heads, **sources.axes}, "one head"
 
     def measure(number: int, trial: Trial) -> Float[Tensor, "change"]:
         masks, tokens = sources.masks[number], indices(targets[number], trial)
@@ -74,8 +82,9 @@ def knockout(
 
         recorded = trial.recording.layers
         variants = [
-            [Cut(layer, seeing(recorded[layer].visible, group), mask) for layer in cut]
+            [Cut(layer, seeing(recorded[layer].visible, group), mask, head) for layer in cut]
             for cut in windows
+            for head in heads
             for group, mask in enumerate(masks)
         ]
         return trial.effects(variants, exact=exact)

@@ -124,7 +124,8 @@ class Trial:
 def _moved(change: Edit | Cut, row: PackedRow, activation: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The part of an activation that a change moves, how it moves, and the gradient there; all in float32."""
     if isinstance(change, Cut):  # the attention that is left is scaled up to sum to one
-        before, gradient = (each[:, change.tokens + row.offsets[0]].float() for each in (activation, gradient))
+        slots = slice(None) if change.head is None else change.head, change.tokens + row.offsets[0]
+        before, gradient = (each[slots].float() for each in (activation, gradient))
         left = before * ~change.source[row.keys].to(before.device)
         return before, left / left.sum(-1, keepdim=True).clamp_min(1e-30) - before, gradient
     before, gradient = (each[change.slots(row.offsets[0])].float() for each in (activation, gradient))
