@@ -1,14 +1,33 @@
 """Each peer, used as its own documentation shows."""
 
 import math
+import warnings
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 
+import numpy as np
 import torch
 from PIL import Image
+from sklearn.svm import LinearSVC
+from sklearn.utils.parallel import Parallel, delayed
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from ictlens import VCD, noised_inputs
+from ictlens.analysis.folds import assign_folds
+
+
+def _one_head(x, y, fold):
+    with warnings.catch_warnings(action="ignore"):
+        return np.mean([LinearSVC().fit(x[part], y[part]).score(x[~part], y[~part]) for part in (fold, ~fold)])
+
+
+def linear_svc(trusted, untrusted, groups=None):
+    """Each head's accuracy by scikit-learn, on the folds that `train_probes` uses."""
+    x, y = torch.cat([trusted, untrusted]).flatten(1, 2).numpy(), np.arange(2 * len(trusted)) < len(trusted)
+    fold = assign_folds(y.tolist(), [*(groups or range(len(trusted)))] * 2).numpy()
+    # liblinear releases the GIL, so threads use all cores without copying the data.
+    scores = Parallel(-1, prefer="threads")(delayed(_one_head)(x[:, head], y, fold) for head in range(x.shape[1]))
+    return torch.tensor(scores).view(trusted.shape[1:3])
 
 
 class Peers:

@@ -5,17 +5,13 @@ python benchmarks/probe_speed.py INSTANCES.json IMAGES/ [--limit 100] [--keep DI
 
 import argparse
 import tempfile
-import warnings
 from pathlib import Path
 
-import numpy as np
 import torch
 from common import SMOLVLM, hardware, in_memory, race
-from sklearn.svm import LinearSVC
-from sklearn.utils.parallel import Parallel, delayed
+from peers import linear_svc
 
 from ictlens import HookedLVLM, Recipe, load_coco, train_probes
-from ictlens.analysis.folds import assign_folds
 from ictlens.data.photos import pick
 from ictlens.methods.ict.pairs import gather, pairs_of
 from ictlens.methods.ict.split import split
@@ -29,19 +25,6 @@ parser.add_argument("--keep", type=Path, help="a folder that keeps the activatio
 arguments = parser.parse_args()
 
 
-def one_head(x, y, fold):
-    with warnings.catch_warnings(action="ignore"):
-        return np.mean([LinearSVC().fit(x[part], y[part]).score(x[~part], y[~part]) for part in (fold, ~fold)])
-
-
-def peer(trusted, untrusted, groups):
-    x, y = torch.cat([trusted, untrusted]).flatten(1, 2).numpy(), np.arange(2 * len(trusted)) < len(trusted)
-    fold = assign_folds(y.tolist(), [*(groups or range(len(trusted)))] * 2).numpy()
-    # liblinear releases the GIL, so threads use all cores without copying the data.
-    scores = Parallel(n_jobs=-1, prefer="threads")(delayed(one_head)(x[:, head], y, fold) for head in range(x.shape[1]))
-    return torch.tensor(scores).view(trusted.shape[1:3])
-
-
 def compare(title, trusted, untrusted, groups):
     gaps = []
 
@@ -51,7 +34,7 @@ def compare(title, trusted, untrusted, groups):
 
     race(
         f"{title}, {trusted[0, ..., 0].numel()} heads x {2 * len(trusted)} rows x {trusted.shape[-1]}",
-        {"LinearSVC, all cores": lambda _: peer(trusted, untrusted, groups)},
+        {"LinearSVC, all cores": lambda _: linear_svc(trusted, untrusted, groups)},
         {"ictlens": lambda _: train_probes(trusted.to(device), untrusted.to(device), groups=groups).accuracy},
         rounds=3,
         same=same,
