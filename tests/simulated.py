@@ -33,6 +33,8 @@ class Backend:
     get_amp_supported_dtype = staticmethod(lambda: [torch.float16, torch.bfloat16])
     current_device = staticmethod(lambda: 0)
     device_count = staticmethod(lambda: 2)
+    mem_get_info = staticmethod(lambda device: (8 * 2**30, 8 * 2**30))
+    memory_reserved = memory_allocated = staticmethod(lambda device: 0)
 
 
 class Simulated(torch.Tensor):

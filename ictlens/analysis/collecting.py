@@ -1,7 +1,7 @@
 """`collect`: any activations, over any number of photos."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -22,16 +22,21 @@ from ictlens.core.photo_ids import ImageId
 from ictlens.core.processes import from_main, is_main
 from ictlens.core.provenance import Provenance
 from ictlens.core.row_store import RowStore
-from ictlens.core.runner import RESUME_REMEDY, run
+from ictlens.core.runner import RESUME_REMEDY
 from ictlens.data.photos import Photo, identify
+from ictlens.engine.pools import Prepared, in_groups, run_pooled
 from ictlens.engine.prefix import PrefixPath
+from ictlens.engine.reading import Asked, read
 from ictlens.engine.scene import Scene
+from ictlens.models.budget import Need
 from ictlens.models.hooked import HookedLVLM
 from ictlens.models.inputs import PER_TOKEN
 from ictlens.models.names import NamesFilter
 from ictlens.models.vision.views import has_keys
 
 type At = Literal["last", "image", "question", "reply"]
+type _Unit = tuple[tuple[Row, ...], Asked | None]
+"""Rows about one photo, and the same for the shared prefix if that can read them."""
 
 _ROWS_PER_UNIT, _ROWS_PER_BATCH = 64, 8
 
@@ -66,10 +71,7 @@ def collect(
     _check(model, given, chosen, at)
     ids = identify(Photo(row.image) for row in given if isinstance(row.image, Path))
     photos = photo_digests(given)
-
-    def read(unit: tuple[Row, ...]) -> dict[str, Tensor]:
-        return path.within_memory(partial(_read, path, unit, chosen, at))
-
+    prepare, work = partial(_prepare, path, chosen, at), partial(_read, path, chosen, at)
     size = _ROWS_PER_BATCH if at == "image" and chosen[0].startswith(VISION) else _ROWS_PER_UNIT
     by_photo = groupby(given, lambda row: photos[row.number])
     units = [unit for _, same in by_photo for unit in batched(same, size, strict=False)]
@@ -87,8 +89,8 @@ def collect(
             store.check([*chosen, SOURCE])
         store.begin({"at": at, "asked": asked, "units": len(units), "provenance": now.to_json(), **layout})
         if is_main() and store.has(0) and now.exact["torch hooks"]:  # no digest can tell that one was edited
-            _require_unchanged(store, folder, read(units[0]))
-        run(units, read, store, "Collecting", progress=progress)
+            _require_unchanged(store, folder, next(in_groups(path, [prepare(units[0])], work)))
+        run_pooled(path, units, prepare, work, store, "Collecting", progress=progress)
         if out is None:
             return from_main(lambda: _in_memory(Collected.load(folder)))
         from_main(lambda: None)  # the others wait until the main process has written the last rows
@@ -138,12 +140,27 @@ def _require_unchanged(store: RowStore, folder: Path, first: Mapping[str, Tensor
             )
 
 
-def _read(path: PrefixPath, unit: tuple[Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
-    read: dict[str, Tensor] = {}
-    for reader, in_tower in ((_read_tower, True), (_read_decoder, False)):
-        if some := [name for name in names if name.startswith(VISION) == in_tower]:
-            read |= reader(path, unit, some, at)
-    return {name: read[name] for name in (*names, SOURCE)}
+def _prepare(path: PrefixPath, names: list[str], at: At, rows: tuple[Row, ...]) -> Prepared[_Unit]:
+    in_decoder = any(not name.startswith(VISION) for name in names)
+    if not (in_decoder and at == "last" and rows[0].image is not None and "hook_unembed" not in names):
+        return Prepared((rows, None), Need(0, path.budget.slots), 0)  # by itself
+    scene = Scene(path, rows[0].image, seed=0)
+    asked = Asked(scene.clean, [path.suffix(row.prompt) for row in rows])
+    return Prepared((rows, asked), asked.need(), scene.nbytes)
+
+
+def _read(path: PrefixPath, names: list[str], at: At, units: list[_Unit]) -> Iterator[dict[str, Tensor]]:
+    in_tower = [name for name in names if name.startswith(VISION)]
+    in_decoder = [name for name in names if name not in in_tower]
+    shared = iter(read([asked for _, asked in units if asked], keep=in_decoder, margins=False))
+    for rows, asked in units:
+        found = _read_tower(path, rows, in_tower, at) if in_tower else {}
+        if asked:
+            found |= dict(zip(in_decoder, next(shared).kept, strict=True))
+            found[SOURCE] = torch.tensor([row.number for row in rows], device="cpu")
+        elif in_decoder:
+            found |= _read_decoder(path, rows, in_decoder, at)
+        yield {name: found[name] for name in (*names, SOURCE)}
 
 
 def _read_tower(path: PrefixPath, unit: tuple[Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
@@ -160,10 +177,6 @@ def _read_tower(path: PrefixPath, unit: tuple[Row, ...], names: list[str], at: A
 
 
 def _read_decoder(path: PrefixPath, unit: tuple[Row, ...], names: list[str], at: At) -> dict[str, Tensor]:
-    if at == "last" and unit[0].image is not None and "hook_unembed" not in names:
-        prefix = Scene(path, unit[0].image, seed=0).clean
-        kept, _ = prefix.read_points([path.suffix(row.prompt) for row in unit], names)
-        return dict(zip(names, kept, strict=True)) | {SOURCE: torch.tensor([row.number for row in unit], device="cpu")}
     size = max(1, min(_ROWS_PER_BATCH, path.tokens_per_pass // 64))
     parts = [_read_plainly(path, rows, names, at) for rows in batched(unit, size, strict=False)]
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

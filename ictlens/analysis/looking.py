@@ -29,14 +29,8 @@ def attention_from(
             for suffix, word in zip(suffixes, words, strict=True)
         ]
     names = [block.attn.hook_pattern.name for block in path.model.blocks]
-
-    def read() -> list[Tensor]:
-        return [
-            torch.stack(tree.grow(list(group.values()), keep=names).kept, 1)[..., : len(is_image)].float().cpu()
-            for tree, group in scene.clean.passes(suffixes, [None])
-        ]
-
-    return torch.cat(path.within_memory(read))[..., is_image]
+    patterns, _ = path.within_memory(lambda: scene.clean.read_points(suffixes, names))
+    return torch.stack(patterns, 1).float()[..., is_image]
 
 
 def word_end(template: Template, ids: Sequence[int], word: str, start: int) -> int:

@@ -30,6 +30,11 @@ class Task:
     noise_step: int = 500
     """How much noise VCD uses on it."""
 
+    @property
+    def expected_tokens(self) -> int:
+        """How many tokens of each reply to plan memory for. A yes or no seldom needs a second."""
+        return 0 if self.yes_no else self.max_new_tokens - 1
+
 
 def has_thinking(text: str) -> bool:
     """Whether a reply has a `<think>` block, or either end of one."""

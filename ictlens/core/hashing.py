@@ -7,6 +7,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from ictlens.core.devices import on_host
+
 _ROW = 512
 _WORTH_THREADS = 2**24  # bytes
 
@@ -21,7 +23,9 @@ def tensor_hash(tensor: Tensor) -> str:
 
 def tensor_hashes(tensors: Iterable[Tensor], *, portable: bool = True) -> list[str]:
     """Each tensor's hash. If they need not be `portable` between devices, a GPU sends only sums to the host."""
-    values = [each if portable or each.is_cpu or each.is_meta else _folded(each) for each in tensors]
+    values = list(tensors)
+    if not portable:
+        values = on_host([each if each.is_cpu or each.is_meta else _folded(each) for each in values])
     if sum(each.nbytes for each in values) < _WORTH_THREADS:
         return list(map(tensor_hash, values))
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # xxhash lets go of the interpreter lock
@@ -35,7 +39,8 @@ def _bytes(tensor: Tensor) -> Tensor:
 def _folded(tensor: Tensor) -> Tensor:
     """The sums of the rows and of the columns of a table of its bits, which an edit or a reordering changes."""
     data = _bytes(tensor)
-    if len(data) % (8 * _ROW) or data.storage_offset() % 8:
-        return tensor
+    if (short := -len(data) % (8 * _ROW)) or data.storage_offset() % 8:
+        data = torch.cat([data, data.new_zeros(short)])
     table = data.view(torch.int64).view(-1, _ROW)
-    return torch.cat([table.sum(0), table.sum(1)])
+    sizes = [torch.full((1,), size, dtype=torch.int64, device=data.device) for size in (*tensor.shape, tensor.itemsize)]
+    return torch.cat([table.sum(0), table.sum(1), *sizes])

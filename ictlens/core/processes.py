@@ -41,6 +41,11 @@ def from_main[T](compute: Callable[[], T]) -> T:
     return box[0]  # type: ignore[return-value]
 
 
+def own_share[T](items: Sequence[T]) -> Sequence[T]:
+    """The items that `shared_out` gives this process, in order."""
+    return items if _count() == 1 else items[int(os.environ["RANK"]) :: _count()]
+
+
 def shared_out[T, R](
     work: Callable[[T], R], items: Sequence[T], what: str, *, progress: bool, photos: Callable[[T], int] = lambda _: 1
 ) -> Generator[R]:
@@ -56,5 +61,5 @@ def shared_out[T, R](
 
 def _exchanged[T, R](work: Callable[[T], R], items: Sequence[T], count: int) -> list[R]:
     group, shares = _group(), list[Any]([None] * count)
-    dist.all_gather_object(shares, [work(item) for item in items[dist.get_rank() :: count]], group)
+    dist.all_gather_object(shares, [work(item) for item in own_share(items)], group)
     return [shares[index % count][index // count] for index in range(len(items))]

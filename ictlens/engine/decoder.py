@@ -23,6 +23,7 @@ class Decoder(Protocol):
     """A frozen dataclass, whose repr is recorded with its answers.
 
     One that can share passes between photos also has `together(requests, task)`, which gives a `Replies` for each.
+    Its `prepare(scene, task)`, if it has one, may run earlier and in another thread, for work that needs no model.
     """
 
     def __call__(

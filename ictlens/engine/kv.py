@@ -1,33 +1,51 @@
-"""A KV cache that grows in place."""
+"""A KV cache with a lane for each prefix, which grows in place."""
 
+from collections.abc import Callable
 from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor
-from transformers import Cache, DynamicLayer
+from transformers import Cache
 
-_SPARE = 128
+_SPARE = 64
 
-
-class _GrowingLayer(DynamicLayer):
-    """`keys` and `values` are views of a larger store, so that a step copies its own tokens and no others."""
-
-    _store: Float[Tensor, "2 1 kv_head slot d_head"] | None = None
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        start, store = self.get_seq_length(), self._store
-        end = start + key_states.shape[2]
-        if store is None or end > store.shape[3]:
-            room = end + max(_SPARE, end // 4)
-            self._store = key_states.new_empty(2, *key_states.shape[:2], room, key_states.shape[3])
-            if store is not None:
-                self._store[:, :, :, :start] = store[:, :, :, :start]
-            store, self.is_initialized = self._store, True
-        store[0, :, :, start:end], store[1, :, :, start:end] = key_states, value_states
-        self.keys, self.values = store[:, :, :, :end]
-        return self.keys, self.values
+type Keys = Float[Tensor, "lane kv_head slot d_head"]
+type Update = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""From a layer's number and its new keys and values, to those that it attends to."""
 
 
-def growing_cache() -> Cache:
-    """It knows no config, so sliding-window layers keep every key too; masks apply the window."""
-    return Cache(layer_class_to_replicate=_GrowingLayer)
+class Store:
+    """Each layer's keys and values, on that layer's device. Sliding-window layers keep every key too."""
+
+    def __init__(self, lanes: int, room: int) -> None:
+        self.lanes, self.room = lanes, room
+        self.layers: dict[int, Float[Tensor, "2 lane kv_head slot d_head"]] = {}
+
+    def reserve(self, size: int) -> None:
+        """Have room for so many slots in each lane."""
+        if size > self.room:
+            self.room = size + max(_SPARE, size // 8)
+
+    def write(self, layer: int, first_lane: int, start: int, keys: Keys, values: Keys) -> Tensor:
+        """Put keys and values at a lane and slot. Gives all that those lanes hold, as [2, lane, kv_head, slot, d]."""
+        stored = self.layers.get(layer)
+        if stored is None or stored.shape[3] < self.room:
+            # Zeros, since a mask hides no NaN.
+            larger = keys.new_zeros(2, self.lanes, keys.shape[1], self.room, keys.shape[3])
+            if stored is not None:
+                larger[:, :, :, : stored.shape[3]] = stored
+            stored = self.layers[layer] = larger
+        lanes, end = stored[:, first_lane : first_lane + len(keys)], start + keys.shape[2]
+        lanes[0, :, :, start:end], lanes[1, :, :, start:end] = keys, values
+        return lanes
+
+
+class Relay(Cache):
+    """Stands in for the decoder's KV cache during one pass. It looks empty, and hands each layer to `update`."""
+
+    def __init__(self, update: Update) -> None:
+        super().__init__(layers=[])
+        self._update = update
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return self._update(layer, keys, values)

@@ -1,6 +1,6 @@
 """A hooked model, as the engines drive it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +14,7 @@ from ictlens.core.answers import is_thinking
 from ictlens.core.devices import without_autocast
 from ictlens.core.errors import InputError
 from ictlens.core.interventions import FwdHooks
+from ictlens.engine.encoded import Encoded, next_position
 from ictlens.engine.vocabulary import Vocabulary
 from ictlens.models.eager import uncompiled
 from ictlens.models.hooked import HookedLVLM
@@ -64,10 +65,26 @@ class Machine:
 
     def decoder_arguments(self, inputs: Inputs) -> dict[str, Any]:
         """What the model hands its decoder for these inputs. This runs the vision tower, or asks the image memo."""
-        parts = self.parts
         with self.running():
-            arguments = self.model.image_memo.encoded(inputs.placed(parts.device, parts.dtype))
-            return inputs_of(parts.decoder, lambda: parts.full(**arguments, use_cache=False))[1]
+            return self._merged(self.model.image_memo.encoded(inputs.placed(self.parts.device, self.parts.dtype)))
+
+    def encoded(self, prefixes: Sequence[Inputs]) -> list[Encoded]:
+        """The same for several rows on the CPU, whose images go through the tower as one batch."""
+        parts, found = self.parts, []
+        # Qwen would work its positions out on the device, with a dozen waits for each row.
+        positions = getattr(parts.core, "get_rope_index", None) if self.model.prompter.family.needs else None
+        known = [{"position_ids": positions(**row)[0]} if positions else {} for row in prefixes]
+        placed = [
+            row.changed(more).placed(parts.device, parts.dtype) for row, more in zip(prefixes, known, strict=True)
+        ]
+        with self.running():
+            for arguments, more in zip(self.model.image_memo.each_encoded(placed), known, strict=True):
+                merged = self._merged(arguments)
+                found.append(Encoded(merged, next_position(merged | more)))
+        return found
+
+    def _merged(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return inputs_of(self.parts.decoder, lambda: self.parts.full(**arguments, use_cache=False))[1]
 
     @cached_property
     def _unembedding(self) -> tuple[Float[Tensor, "d_model d_vocab"], Float[Tensor, "d_vocab"]]:

@@ -16,12 +16,12 @@ from ictlens.core.answers import Answer
 from ictlens.core.heads import VISION
 from ictlens.core.interventions import FwdHooks, Intervention
 from ictlens.core.shift import Shift
+from ictlens.engine.encoded import next_position
 from ictlens.engine.example import Example
 from ictlens.engine.machine import Machine
 from ictlens.engine.reply import Reply
 from ictlens.engine.rules import Rule, scored
 from ictlens.engine.scene import Scene
-from ictlens.engine.tree import next_position
 from ictlens.models.inputs import Inputs
 from ictlens.models.memo import ImageMemo
 

@@ -13,29 +13,31 @@ from torch import Tensor
 from ictlens.core.errors import InputError
 from ictlens.core.files import digest
 from ictlens.core.heads import Site, hook_name
-from ictlens.core.interventions import Intervention, phases_of
+from ictlens.core.interventions import Intervention
 from ictlens.core.provenance import Provenance
 from ictlens.core.shift import Shift
 from ictlens.engine.machine import Machine
+from ictlens.engine.reading import Asked, Suffix, passes, read
+from ictlens.engine.shelf import Shelf, Shelved
 from ictlens.engine.tree import Branch, TokenTree
 from ictlens.engine.vocabulary import Vocabulary
+from ictlens.models.budget import Budget
 from ictlens.models.families import ADDING_A_FAMILY
 from ictlens.models.hooked import HookedLVLM
 from ictlens.models.inputs import PER_TOKEN, Inputs, Prompter
+from ictlens.models.processing import TOKENIZING
 
-type Suffix = tuple[int, ...]
-"""The tokens of a prompt that follow its last image token."""
-
-_TOKENS_PER_PASS = {"cpu": 512}  # attention in a packed row is quadratic, so long lists go in pieces
+__all__ = ["Prefix", "PrefixPath", "Suffix"]
 
 
 class PrefixPath:
     """Splits prompts about one image into the prefix that they share and a suffix each."""
 
-    def __init__(self, model: HookedLVLM, prompter: Prompter) -> None:
+    def __init__(self, model: HookedLVLM, prompter: Prompter, shelf: Shelf | None = None) -> None:
         self.model, self.prompter, self.host = model, prompter, model.host(prompter)
         self.require_no_hooks()
-        self.tokens_per_pass = _TOKENS_PER_PASS.get(model.parts.device.type, 2048)
+        self.shelf = shelf or Shelf(model)
+        self._others: dict[str, PrefixPath] = {}
         self._shifts: dict[Intervention, Intervention | None] = {}
         self._by_digest: dict[str, Intervention] = {}
         self._suffixes: dict[tuple[str, str], Suffix] = {}
@@ -48,9 +50,25 @@ class PrefixPath:
                 f"model.reset_hooks(), and to score hooks pass Method(name, fwd_hooks) as a method"
             )
 
-    @cached_property
+    def preparing(self, **switches: Any) -> PrefixPath:
+        """A path that shares this one's model and memory, and prepares images otherwise, as with `tiling=True`."""
+        if (key := repr(switches)) not in self._others:
+            self._others[key] = PrefixPath(self.model, replace(self.prompter, **switches), self.shelf)
+        return self._others[key]
+
+    @property
     def machine(self) -> Machine:
-        return Machine.of(self.model)
+        return self.shelf.machine
+
+    @property
+    def budget(self) -> Budget:
+        """The limits on batches and caches, from the memory that was free at first use."""
+        return self.shelf.budget
+
+    @property
+    def tokens_per_pass(self) -> int:
+        """The most tokens that one photo may put into a pass."""
+        return self.budget.tokens_per_photo
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -78,7 +96,8 @@ class PrefixPath:
         if (prompt, reply) not in self._suffixes:
             prompter = self.prompter
             text = prompter.chat(prompt, 1, reply).replace(prompter.processor.image_token, self._image_end)
-            ids = prompter.tokenizer(text, **prompter.text_options(text), verbose=False)["input_ids"]
+            with TOKENIZING:
+                ids = prompter.tokenizer(text, **prompter.text_options(text), verbose=False)["input_ids"]
             prompter.check_length(len(ids))
             self._suffixes[prompt, reply] = tuple(ids[self._split(ids) :])
         return self._suffixes[prompt, reply]
@@ -99,18 +118,19 @@ class PrefixPath:
 
     def margin(self, hidden: Float[Tensor, "row d_model"]) -> Float[Tensor, "row"]:
         """log P(yes) - log P(no) after these final hidden states, on the CPU."""
-        return self.vocabulary.margin(self.machine.logits(hidden)).cpu()
+        rows = hidden.split(self.budget.rows)
+        return torch.cat([self.vocabulary.margin(self.machine.logits(each)) for each in rows]).cpu()
 
     def within_memory[T](self, work: Callable[[], T]) -> T:
-        """`work()`, with passes half as large from then on each time that memory runs out."""
+        """`work()`, with batches and caches half as large from then on each time that memory runs out."""
         while True:
             try:
                 return work()
             except RuntimeError as error:
                 exhausted = isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-                if not exhausted or self.tokens_per_pass == 1:
+                if not exhausted or self.budget.tokens == 1:
                     raise
-            self.tokens_per_pass //= 2
+            self.shelf.shrink()
 
     def prepare(self, image: Image.Image) -> Inputs:
         """The model's inputs up to an image's last token, on the CPU."""
@@ -122,57 +142,26 @@ class PrefixPath:
         return Inputs({name: value[:, :split] if name in PER_TOKEN else value for name, value in inputs.items()})
 
     def encode(self, inputs: Inputs) -> Prefix:
-        """Run the vision tower on what `prepare` returned, perhaps with its pixels changed."""
-        return Prefix(self, self.machine.decoder_arguments(inputs))
+        """The prefix for what `prepare` returned, perhaps with its pixels changed. Nothing runs until it is asked."""
+        return Prefix(self, inputs)
 
 
-class Prefix:
-    """One encoded image, ready to be continued."""
+class Prefix(Shelved):
+    """One image, ready to be continued. `engine.reading` asks many at once."""
 
-    def __init__(self, path: PrefixPath, encoded: dict[str, Any]) -> None:
-        self.path, self._encoded = path, encoded
-
-    @cached_property
-    def _unsteered(self) -> TokenTree:
-        return TokenTree.prefill(self.path.machine, self._encoded)
-
-    def _tree(self, shift: Intervention | None) -> TokenTree:
-        if shift:
-            return TokenTree.prefill(self.path.machine, self._encoded, shift)
-        self._unsteered.rewind()
-        return self._unsteered
+    def __init__(self, path: PrefixPath, inputs: Inputs) -> None:
+        super().__init__(inputs)
+        self.path = path
 
     def passes(
-        self, suffixes: Sequence[Suffix], shifts: Sequence[Intervention | None], *, beside: Sequence[Prefix] = ()
+        self, suffixes: Sequence[Suffix], shifts: Sequence[Intervention | None]
     ) -> Iterator[tuple[TokenTree, dict[tuple[int, int], Branch]]]:
         """Every pairing of shift and suffix, by their indices, in groups that one pass of a tree can take.
 
-        Last-token shifts share the prefix and all of a suffix but its last token. A shift at all positions
-        changes the prefix, and so shares the vision tower's work only. The prefixes `beside` become the
-        tree's further roots. Finish with a group before taking the next.
+        Finish with a group before taking the next.
         """
-        longest = max(map(len, suffixes), default=0)
-        self.path.prompter.check_length(self._encoded["inputs_embeds"].shape[1] + longest)
-        sharing: dict[Intervention | None, list[tuple[int, Intervention | None]]] = {}
-        for which, shift in enumerate(shifts):
-            shift = self.path.canonical(shift)
-            if (phases := phases_of(shift)) is None:
-                raise InputError("this way of decoding shares a prefix, so it takes a shift but no other hooks")
-            sharing.setdefault(shift if "prefix" in phases else None, []).append((which, shift))
-
-        for on_prefix, members in sharing.items():
-            tree = self._tree(on_prefix)
-            tree = TokenTree.joined([tree, *(each._tree(on_prefix) for each in beside)])[0] if beside else tree
-            budget = max(1, self.path.tokens_per_pass // len(tree.roots))
-            size = min(budget, max(1, budget // (longest + len(members))) * len(members))
-            pairings = [
-                ((which, index), Branch(tree.roots[0], suffix, shift))
-                for index, suffix in enumerate(suffixes)
-                for which, shift in members
-            ]
-            for start in range(0, len(pairings), size):
-                tree.rewind()
-                yield tree, dict(pairings[start : start + size])
+        for tree, group in passes([Asked(self, suffixes, shifts)]):
+            yield tree, {(which, index): branch for (_, which, index), (branch,) in group.items()}
 
     def read(self, suffixes: Sequence[Suffix], site: Site = "z") -> Float[Tensor, "suffix layer ..."]:
         """Every layer's activation at each suffix's last token, on the CPU. No logits are computed."""
@@ -189,15 +178,11 @@ class Prefix:
         self, suffixes: Sequence[Suffix], names: Sequence[str]
     ) -> tuple[list[Float[Tensor, "suffix ..."]], Float[Tensor, "suffix d_model"]]:
         """These hook points' activations at each suffix's last token, on the CPU; and the final hidden states."""
-        grown = [tree.grow(list(group.values()), keep=names) for tree, group in self.passes(suffixes, [None])]
-        kept = [torch.cat(parts).cpu() for parts in zip(*(each.kept for each in grown), strict=True)]
-        return kept, torch.cat([each.hidden for each in grown])
+        (found,) = read([(self, suffixes)], keep=names, margins=False)
+        return found.kept, found.hidden
 
     def margins(
         self, suffixes: Sequence[Suffix], shifts: Sequence[Intervention | None]
     ) -> Float[Tensor, "shift suffix"]:
         """log P(yes) - log P(no) after each suffix under each shift, on the CPU."""
-        margins = torch.empty(len(shifts), len(suffixes), device="cpu")
-        for tree, group in self.passes(suffixes, shifts):
-            margins[tuple(zip(*group, strict=True))] = self.path.margin(tree.grow(list(group.values())).hidden)
-        return margins
+        return read([(self, suffixes, shifts)])[0].margins.view(len(shifts), len(suffixes))

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
+from transformers import DynamicCache
 
-from ictlens.engine.kv import growing_cache
 from ictlens.engine.machine import Machine
 from ictlens.models.inputs import Inputs
 
@@ -41,7 +41,7 @@ class Recording:
 @torch.inference_mode(False)  # so that a later pass with gradients can use what is kept
 def record(machine: Machine, inputs: Inputs, names: Sequence[str] = ()) -> list[Recording]:
     """Run the model once, and keep each row. The masks and positions are those that the model itself made."""
-    decoder, cache = machine.parts.decoder, growing_cache()
+    decoder, cache = machine.parts.decoder, DynamicCache()  # with no config, so that a sliding window drops no keys
     encoded, kept = machine.decoder_arguments(inputs), dict[str, Tensor]()
     streams, calls, outputs = list[Tensor](), list[dict[str, Any]](), list[Tensor]()
 

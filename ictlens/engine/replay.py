@@ -13,7 +13,7 @@ from torch import Tensor
 from ictlens.core.interventions import FwdHooks
 from ictlens.engine.changes import Cut, Edit, Variant
 from ictlens.engine.machine import Machine
-from ictlens.engine.packed import PackedAttention
+from ictlens.engine.packed import packed_attention
 from ictlens.engine.recording import RecordedLayer, Recording
 from ictlens.models.attention import attending_with
 
@@ -87,7 +87,7 @@ class PackedRow:
         x = recording.layers[first].resid[:0]
         with (
             machine.running(editing + (hooks or [])),
-            attending_with(PackedAttention(), decoder.layers[first:], machine.model.run),
+            attending_with(packed_attention, decoder.layers[first:], machine.model.run),
         ):
             for number, layer in enumerate(recording.layers[first:], first):
                 end = self.ends[sum(each.layer <= number for each in self.reruns) - 1]

@@ -1,5 +1,6 @@
 """One reply as it is being written, on either engine."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -72,17 +73,29 @@ class Reply:
 
     def extend(self, scores: Float[Tensor, "d_vocab"], allowed: Float[Tensor, "d_vocab"]) -> None:
         """Choose the next token by `allowed`. The first's `scores` give the margin, if yes or no is asked or said."""
+        self.add(self.choose(allowed), 0.0 if self.tokens else float(self.vocabulary.margin(scores)))
+
+    @property
+    def takes_the_best(self) -> bool:
+        """Whether `choose` would now give the argmax."""
+        return self.generator is None and not self._barred.get(len(self.tokens))
+
+    def choose(self, allowed: Float[Tensor, "d_vocab"]) -> int:
+        """The next token."""
         if barred := self._barred.get(len(self.tokens)):
             # A rule may have cut all other tokens, so the barred ones sink below its cut and no further.
             allowed = allowed.clamp_min(-1e30).index_fill(0, torch.tensor(barred, device=allowed.device), -torch.inf)
         if self.generator is None:
-            self.tokens.append(int(allowed.argmax()))
-        else:
-            self.tokens.append(int(torch.multinomial(allowed.cpu().softmax(-1), 1, generator=self.generator)))
+            return int(allowed.argmax())
+        return int(torch.multinomial(allowed.cpu().softmax(-1), 1, generator=self.generator))
+
+    def add(self, token: int, margin: float) -> None:
+        """Append a token. `margin` is that of the scores it was chosen from, and counts for the first token only."""
+        self.tokens.append(token)
         if len(self.tokens) == 1:
             wanted = self.task.yes_no or self.tokens[0] in self.vocabulary.answers
             # A hook may rule yes or no out altogether, and files hold no infinity.
-            self.margin = float(self.vocabulary.margin(scores).nan_to_num(0, 1e30, -1e30)) if wanted else None
+            self.margin = (0.0 if math.isnan(margin) else max(-1e30, min(margin, 1e30))) if wanted else None
         tell(self.tokens, self.margin)
         if self.check:
             self._claims = self.check.claims(self._text(len(self.tokens)), self.finished)

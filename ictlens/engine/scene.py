@@ -1,7 +1,7 @@
 """One photo on the shared-prefix path: clean, or corrupted in any of the ways that methods use."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
 
 from jaxtyping import Bool
 from PIL import ImageFilter
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ictlens.core.corruption import Corruption
 from ictlens.core.images import Box, ImageLike, open_image, painted, pixel_digest
+from ictlens.core.workers import Ahead
 from ictlens.engine.noise import Noiser
 from ictlens.engine.prefix import Prefix, PrefixPath
 from ictlens.engine.rules import SidePass, cropped
@@ -30,6 +31,13 @@ class Scene:
     def is_image(self) -> Bool[Tensor, "pos"]:
         """Which of the prefix's tokens are the image's."""
         return self.inputs["input_ids"][0] == self.path.prompter.image_token
+
+    @property
+    def nbytes(self) -> int:
+        """About how much of the host's memory it takes."""
+        return 4 * self.image.width * self.image.height + self.inputs["pixel_values"].nbytes * (
+            1 + 2 * len(self._beside)
+        )
 
     @cached_property
     def digest(self) -> str:
@@ -67,3 +75,9 @@ class Scene:
         if boxes is None:
             return self.path.encode(self.path.prepare(self.image.filter(ImageFilter.GaussianBlur(_BLUR_RADIUS))))
         return self.path.encode(self.path.prepare(painted(self.image, boxes, "black")))
+
+
+def scenes(path: PrefixPath, images: Iterable[ImageLike], *, seed: int) -> list[Scene]:
+    """A scene for each image. While a GPU does the model's work, the CPU's cores prepare them side by side."""
+    with Ahead(partial(Scene, path, seed=seed), images, threads=path.budget.threads) as ready:
+        return list(ready)

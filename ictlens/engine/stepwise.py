@@ -1,8 +1,8 @@
 """Greedy and sampled decoding. It sends each intervention to the engine that can run it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product, zip_longest
+from itertools import product
 
 import torch
 
@@ -14,11 +14,10 @@ from ictlens.engine.reply import Reply
 from ictlens.engine.rules import Rule, SidePass
 lazy from ictlens.engine.example import Example
 lazy from ictlens.engine.plain import answer_plainly
+lazy from ictlens.engine.prefix import Prefix
+lazy from ictlens.engine.reading import Asked, fitting, passes
 lazy from ictlens.engine.scene import Scene
-lazy from ictlens.engine.together import Tip, finish, step
-lazy from ictlens.engine.tree import TokenTree
-
-type _Shared = dict[tuple[int, int], Reply]
+lazy from ictlens.engine.together import Tip, finish
 
 
 @dataclass(frozen=True, init=False)
@@ -47,24 +46,50 @@ class Stepwise:
         return self.together([Request(scene, prompts, shifts)], task)[0]
 
     def together(self, requests: Sequence[Request], task: Task) -> list[Replies]:
-        """The replies about several photos. On the shared prefix, they share every pass after their prompts'."""
+        """The replies about several photos. On the shared prefix, as many as fit in memory share every pass."""
         answers: list[Replies] = [{} for _ in requests]
-        shared: list[_Shared] = [{} for _ in requests]
-        for (scene, prompts, shifts), alone, packed in zip(requests, answers, shared, strict=True):
-            for (which, given), (index, prompt) in product(enumerate(shifts), enumerate(prompts)):
-                example, shift = Example(scene, prompt, task), scene.path.canonical(given)
-                reply = self._empty_reply(example, shift)
+        packed = [list[int]() for _ in requests]
+        for (scene, prompts, shifts), alone, shared in zip(requests, answers, packed, strict=True):
+            for which, shift in enumerate(map(scene.path.canonical, shifts)):
                 if phases_of(shift) is not None and all(side.shared for side in self._sides):
-                    packed[which, index] = reply
-                else:
-                    alone[which, index] = answer_plainly(example, shift, self.rule, reply)
-        started = (self._started(request, each, task) for request, each in zip(requests, shared, strict=True) if each)
-        for groups in zip_longest(*started):
-            finish(requests[0].scene.path, filter(None, groups), self.rule)
-        return [
-            alone | {key: Answer(reply.text, reply.margin) for key, reply in packed.items()}
-            for alone, packed in zip(answers, shared, strict=True)
-        ]
+                    shared.append(which)
+                    continue
+                for index, example in enumerate(Example(scene, prompt, task) for prompt in prompts):
+                    alone[which, index] = answer_plainly(example, shift, self.rule, self._empty_reply(example, shift))
+        sharing = [at for at, request in enumerate(requests) if packed[at] and request.prompts]
+        rest = [requests[at]._replace(shifts=[requests[at].shifts[which] for which in packed[at]]) for at in sharing]
+        asked = [self._asked(request, task) for request in rest]
+        for group in fitting(asked, task.expected_tokens):
+            for (photo, which, index), reply in self._written(rest[group], asked[group], task).items():
+                at = sharing[group][photo]
+                answers[at][packed[at][which], index] = Answer(reply.text, reply.margin)
+        return answers
+
+    def prepare(self, scene: Scene, task: Task) -> list[Prefix]:
+        """The prefixes of the side passes that all of a photo's prompts share."""
+        return [scene.beside(side.on(task)) for side in self._sides if side.shared]
+
+    def _asked(self, request: Request, task: Task) -> Asked:
+        scene, prompts, shifts = request
+        return Asked(scene.clean, list(map(scene.path.suffix, prompts)), shifts, self.prepare(scene, task))
+
+    def _written(
+        self, requests: Sequence[Request], asked: Sequence[Asked], task: Task
+    ) -> dict[tuple[int, int, int], Reply]:
+        """Every reply, by photo, shift and prompt. The photos fit into one cache."""
+        path = requests[0].scene.path
+        if any(hasattr(shift, "check_for") for request in requests for shift in request.shifts):
+            # That may read a prefix, which would else be encoded outside the batch.
+            path.shelf.prefill([[each.prefix for each in asked]], spare=0)
+        replies = {
+            (photo, which, index): self._empty_reply(Example(scene, prompt, task), scene.path.canonical(shift))
+            for photo, (scene, prompts, shifts) in enumerate(requests)
+            for (which, shift), (index, prompt) in product(enumerate(shifts), enumerate(prompts))
+        }
+        for tree, group in passes(asked, task.expected_tokens):
+            tips = [Tip(replies[key], branches, branches[0].parent) for key, branches in group.items()]
+            finish(path, tree, tips, self.rule)
+        return replies
 
     def _empty_reply(self, example: Example, shift: Intervention | None) -> Reply:
         generator = None
@@ -73,17 +98,3 @@ class Stepwise:
             generator = torch.Generator().manual_seed(seed)
         check = shift.check_for(example) if shift is not None and hasattr(shift, "check_for") else None
         return Reply(example.scene.path.vocabulary, example.task, generator, check)
-
-    def _started(self, request: Request, replies: _Shared, task: Task) -> Iterator[tuple[TokenTree, list[Tip]]]:
-        """Groups of replies to one photo, each with its first token chosen."""
-        scene, prompts, shifts = request
-        beside = [scene.beside(side.on(task)) for side in self._sides]
-        packed = list(dict.fromkeys(which for which, _ in replies))
-        suffixes = [scene.path.suffix(text) for text in prompts]
-        for tree, group in scene.clean.passes(suffixes, [shifts[which] for which in packed], beside=beside):
-            tips = [
-                Tip(replies[packed[at], index], [branch._replace(parent=root) for root in tree.roots], tree.roots[0])
-                for (at, index), branch in group.items()
-            ]
-            step(scene.path, tree, tips, self.rule)
-            yield tree, tips

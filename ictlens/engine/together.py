@@ -1,8 +1,12 @@
 """Replies on the shared prefix: one token for each of many replies, about many photos, in every pass."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from itertools import batched
+
+from jaxtyping import Float
+from torch import Tensor
 
 from ictlens.engine.prefix import PrefixPath
 from ictlens.engine.reply import Reply
@@ -22,27 +26,49 @@ class Tip:
     trail: list[list[Branch]] = field(default_factory=list)
     """For a reply that may be taken back, the branches that led to each of its tokens."""
 
-    def move(self, moved: Callable[[Node], Node]) -> None:
-        """Follow its nodes into another tree."""
-        *self.trail, self.branches = (
-            [branch._replace(parent=moved(branch.parent)) for branch in step] for step in (*self.trail, self.branches)
-        )
-        self.root = moved(self.root)
+
+def finish(path: PrefixPath, tree: TokenTree, tips: Iterable[Tip], rule: Rule | None) -> None:
+    """Write the replies to their ends."""
+    while tips := [tip for tip in tips if not tip.reply.finished]:
+        step(path, tree, tips, rule)
 
 
 def step(path: PrefixPath, tree: TokenTree, tips: Sequence[Tip], rule: Rule | None) -> None:
     """Give each reply its next token, in one pass."""
-    growth = tree.grow([branch for tip in tips for branch in tip.branches])
+    growth, width = tree.grow([branch for tip in tips for branch in tip.branches]), len(tips[0].branches)
+    ends = list(batched(growth.nodes, width, strict=True))
     # Equal branches ended in one node. Projecting each node once keeps their logits exactly equal.
-    rows = {node: row for row, node in enumerate(growth.nodes)}
-    order = {node: row for row, node in enumerate(rows)}
-    logits = tree.machine.logits(growth.hidden[list(rows.values())])[[order[node] for node in growth.nodes]]
-    nodes, chosen_by = iter(growth.nodes), scored(rule, logits.unflatten(0, (len(tips), -1)), path.model.parts.dtype)
-    for tip, scores, allowed in zip(tips, *chosen_by, strict=True):
-        tip.reply.extend(scores, allowed)
+    alike: defaultdict[tuple[Node, ...], list[int]] = defaultdict(list)
+    for at, nodes in enumerate(ends):
+        alike[nodes].append(at)
+    hidden = growth.hidden.unflatten(0, (len(tips), width))
+    hidden = hidden if len(alike) == len(tips) else hidden[[same[0] for same in alike.values()]]
+    size, replies = max(1, path.budget.rows // width), [[tips[at].reply for at in same] for same in alike.values()]
+    for some, states in zip(batched(replies, size, strict=False), hidden.split(size), strict=True):
+        _extend(path, some, states, rule)
+    for tip, nodes in zip(tips, ends, strict=True):
         tip.trail += [tip.branches] if tip.reply.check else []
-        tip.branches = [Branch(next(nodes), tip.reply.tokens[-1:], each.shift, generated=True) for each in tip.branches]
+        tip.branches = [
+            Branch(node, tip.reply.tokens[-1:], each.shift, generated=True)
+            for node, each in zip(nodes, tip.branches, strict=True)
+        ]
     _check(path, tree, tips)
+
+
+def _extend(
+    path: PrefixPath, replies: Sequence[list[Reply]], hidden: Float[Tensor, "row pass d_model"], rule: Rule | None
+) -> None:
+    """Choose the next token of each row's replies. The host waits for all rows together, never for one reply."""
+    logits = path.machine.logits(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
+    scores, allowed = scored(rule, logits, path.model.parts.dtype)
+    choosy = [row for row, same in enumerate(replies) if not all(reply.takes_the_best for reply in same)]
+    opening = any(not reply.tokens for same in replies for reply in same)
+    margins = path.vocabulary.margin(scores).tolist() if opening else [0.0] * len(scores)
+    best = allowed.argmax(-1).tolist()
+    whole = dict(zip(choosy, allowed[choosy].cpu(), strict=True)) if choosy else {}
+    for row, same in enumerate(replies):
+        for reply in same:
+            reply.add(best[row] if reply.takes_the_best else reply.choose(whole[row]), margins[row])
 
 
 def _check(path: PrefixPath, tree: TokenTree, tips: Sequence[Tip]) -> None:
@@ -58,27 +84,3 @@ def _check(path: PrefixPath, tree: TokenTree, tips: Sequence[Tip]) -> None:
         if tip.reply.review():
             tip.branches = tip.trail[len(tip.reply.tokens)]
             del tip.trail[len(tip.reply.tokens) :]
-
-
-def finish(path: PrefixPath, groups: Iterable[tuple[TokenTree, Iterable[Tip]]], rule: Rule | None) -> None:
-    """Write the replies in several trees to their ends. The trees are joined, so that they share each pass."""
-    waiting = [(tree, live) for tree, tips in groups if (live := _live(tips))]
-    if not waiting:
-        return
-    tree, live = waiting[0] if len(waiting) == 1 else _pooled(waiting)
-    while live:
-        step(path, tree, live, rule)
-        live = _live(live)
-
-
-def _live(tips: Iterable[Tip]) -> list[Tip]:
-    return [tip for tip in tips if not tip.reply.finished]
-
-
-def _pooled(groups: Sequence[tuple[TokenTree, list[Tip]]]) -> tuple[TokenTree, list[Tip]]:
-    tree, offsets = TokenTree.joined([tree for tree, _ in groups])
-    for (_, tips), offset in zip(groups, offsets, strict=True):
-        moved = cache(partial(Node.moved, slots=offset))  # replies that share a node must go on sharing it
-        for tip in tips:
-            tip.move(moved)
-    return tree, [tip for _, tips in groups for tip in tips]

@@ -1,25 +1,32 @@
-"""Many continuations of one prefix, packed into a single row under a tree-shaped attention mask."""
+"""Many continuations of many prefixes, packed into a single row under a tree-shaped attention mask."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from transformer_lens.hook_points import HookPoint
-from transformers import Cache
 
+from ictlens.core.devices import on_host
 from ictlens.core.heads import Site, hook_name
 from ictlens.core.interventions import FwdHooks, Intervention, Packable, phases_of
 from ictlens.core.shift import Shift
-from ictlens.engine.kv import growing_cache
+from ictlens.engine.encoded import Encoded, joined
+from ictlens.engine.kv import Relay, Store
 from ictlens.engine.machine import Machine
-from ictlens.engine.packed import PackedAttention
+from ictlens.engine.packed import Lanes, packed_attention
 from ictlens.models.attention import attending_with
+from ictlens.models.budget import runs
 from ictlens.models.parts import inputs_of
+from ictlens.models.vision.views import has_keys
+
+_MOST_PADDING = 4  # attention, in which all lanes are as long as the longest, may take this many times a pass's tokens
+_PATTERN_COST = 8  # a pass that writes attention out takes about this many times the memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,9 +37,8 @@ class Node:
     """The sequence's slots in the cache, in order."""
     position: int
     """The rotary position of the next token."""
-
-    def moved(self, slots: int) -> Node:
-        return Node(self.seen + slots, self.position)
+    lane: int
+    """The lane of the cache that holds it, which is its prefix's own."""
 
 
 class Branch(NamedTuple):
@@ -55,114 +61,149 @@ class Growth(NamedTuple):
     nodes: list[Node]
     hidden: Float[Tensor, "branch d_model"]
     kept: list[Tensor]
-    """The activations that were asked for, each [branch, ...]."""
+    """The activations that were asked for, each [branch, ...] and on the CPU. An axis of keys counts a lane's slots."""
+
+
+class _Token(NamedTuple):
+    """One token of a pass."""
+
+    parent: Node
+    id: int
+    shift: Intervention | None
 
 
 class TokenTree:
-    """A KV cache that holds each prefix once, and any number of sequences that continue them."""
+    """A KV cache that holds each prefix once, in a lane of its own, and any number of sequences that continue them."""
 
-    def __init__(self, machine: Machine, cache: Cache, roots: list[Node]) -> None:
-        self.machine, self._cache, self.roots = machine, cache, roots
+    def __init__(self, machine: Machine, prefixes: Sequence[Encoded], *, spare: int, tokens_per_pass: int) -> None:
+        """Each lane has room for `spare` more tokens, and is still to be filled by `prefill` or `copy`."""
+        self.machine, self._tokens_per_pass = machine, tokens_per_pass
+        self.roots = [Node(np.arange(each.length), each.position, lane) for lane, each in enumerate(prefixes)]
+        self.size = max(each.length for each in prefixes)
+        """How many slots of each lane are in use."""
+        self.store = Store(len(prefixes), self.size + spare)
         self._tables: dict[Site, tuple[tuple[Shift, ...], dict[int, Tensor]]] = {}
 
-    @classmethod
-    def prefill(cls, machine: Machine, encoded: dict[str, Any], shift: Intervention | None = None) -> TokenTree:
-        """From `encoded`, the arguments that the model hands its decoder, with `shift` at every position."""
-        cache, decoder = growing_cache(), machine.parts.decoder
-        everywhere = torch.ones(encoded["inputs_embeds"].shape[:2], dtype=torch.bool, device=machine.parts.device)
+    def prefill(self, first_lane: int, prefixes: Sequence[Encoded], shift: Intervention | None = None) -> None:
+        """Run prefixes as one batch, with `shift` at every position, into the lanes from `first_lane` on."""
+        machine, arguments = self.machine, joined(prefixes)
         hooks: FwdHooks = []
-        if shift:
-            hooks = shift.hooks() if isinstance(shift, Shift) else cast(Packable, shift).hooks_at(everywhere)
+        if isinstance(shift, Shift):
+            hooks = shift.hooks()
+        elif shift:
+            everywhere = torch.ones(arguments["inputs_embeds"].shape[:2], dtype=torch.bool, device=machine.parts.device)
+            hooks = cast(Packable, shift).hooks_at(everywhere)
+
+        def update(layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            self.store.write(layer, first_lane, 0, keys, values)
+            return keys, values
+
+        decoder, arguments = machine.parts.decoder, arguments | {"past_key_values": Relay(update), "use_cache": True}
         with machine.running(hooks):
             # Of the last layer, only the keys and values are ever used.
-            last = decoder.layers[-1].self_attn.o_proj
-            inputs_of(last, lambda: decoder(**{**encoded, "past_key_values": cache, "use_cache": True}))
-        return cls(machine, cache, [Node(np.arange(everywhere.shape[1]), next_position(encoded))])
+            inputs_of(decoder.layers[-1].self_attn.o_proj, lambda: decoder(**arguments))
 
-    @classmethod
-    def joined(cls, trees: Sequence[TokenTree]) -> tuple[TokenTree, list[int]]:
-        """A new tree with all that these hold, so that they share passes, and how far each one's nodes moved."""
-        cache, offsets = growing_cache(), np.cumsum([0, *(tree.size for tree in trees[:-1])]).tolist()
-        for index, layers in enumerate(zip(*(tree._layers for tree in trees), strict=True)):
-            keys, values = (torch.cat([getattr(layer, name) for layer in layers], 2) for name in ("keys", "values"))
-            cache.update(keys, values, index)
-        roots = [root.moved(offset) for tree, offset in zip(trees, offsets, strict=True) for root in tree.roots]
-        return cls(trees[0].machine, cache, roots), offsets
+    def copy(self, lane: int, source: TokenTree, root: Node) -> None:
+        """Fill a lane with a prefix that another tree holds."""
+        for layer, stored in source.store.layers.items():
+            self.store.write(layer, lane, 0, *stored[:, root.lane : root.lane + 1, :, : len(root.seen)])
 
-    @property
-    def _layers(self) -> list[Any]:
-        return self._cache.layers
-
-    @property
-    def size(self) -> int:
-        """How many tokens the cache holds."""
-        return self._cache.get_seq_length()
-
-    def rewind(self, size: int | None = None) -> None:
-        """Forget all but the first `size` tokens; by default, all but the prefixes."""
-        size = int(self.roots[-1].seen[-1]) + 1 if size is None else size
-        for layer in self._layers:  # one by one, since a pass that failed leaves them of unequal length
-            layer.crop(size - layer.get_seq_length())
+    def rewind(self, size: int) -> None:
+        """Forget all but the first `size` slots."""
+        self.size = size
 
     def prune(self, nodes: Sequence[Node], since: int) -> list[Node]:
-        """Of the tokens from slot `since` on, keep only those that lead to `nodes`, which come back moved."""
+        """Of the slots from `since` on, keep only those that lead to `nodes`, which come back moved."""
         kept = np.unique(np.concatenate([node.seen[node.seen >= since] for node in nodes]))
         slots = np.arange(self.size)
         slots[kept] = np.arange(since, since + len(kept))
-        for layer in self._layers:
-            for stored in (layer.keys, layer.values):
-                stored[:, :, since : since + len(kept)] = stored[:, :, torch.from_numpy(kept)]
+        sources = torch.from_numpy(kept).to(self.machine.parts.device)
+        for stored in self.store.layers.values():
+            stored[:, :, :, since : since + len(kept)] = stored.index_select(3, sources.to(stored.device))
         self.rewind(since + len(kept))
-        return [Node(slots[node.seen], node.position) for node in nodes]
+        return [Node(slots[node.seen], node.position, node.lane) for node in nodes]
 
-    def grow(self, branches: Sequence[Branch], *, keep: Sequence[str] = (), hooks: FwdHooks | None = None) -> Growth:
-        """Run all branches in one pass. Tokens that several share, unsteered or steered alike, run once.
+    def grow(self, branches: Sequence[Branch], *, keep: Sequence[str] = ()) -> Growth:
+        """Run all branches, in one pass if it can take them. Tokens that several share, steered alike, run once.
 
-        `keep` names the hook points to read. `hooks` see the packed row.
+        `keep` names the hook points to read.
         """
-        start = self.size
-        new: dict[tuple[Node, int, Intervention | None], Node] = {}
-        ends = []
+        start, ends = self.size, list[Node]()
+        new: defaultdict[int, dict[_Token, Node]] = defaultdict(dict)
         for branch in branches:
-            node = branch.parent
+            node, lane = branch.parent, new[branch.parent.lane]
             for index, token in enumerate(branch.tokens):
-                key = (node, token, branch.steering(index))
-                if key not in new:
-                    new[key] = Node(np.append(node.seen, start + len(new)), node.position + 1)
-                node = new[key]
+                key = _Token(node, token, branch.steering(index))
+                if key not in lane:
+                    lane[key] = Node(np.append(node.seen, start + len(lane)), node.position + 1, node.lane)
+                node = lane[key]
             ends.append(node)
+        self.size += max(map(len, new.values()))
+        self.store.reserve(self.size)
+        limit = self._tokens_per_pass // (_PATTERN_COST if any(map(has_keys, keep)) else 1)
 
+        def fits(lanes: list[int]) -> bool:
+            counts = [len(new[lane]) for lane in lanes]
+            return sum(counts) <= limit and (lanes[-1] + 1 - lanes[0]) * max(counts) <= _MOST_PADDING * limit
+
+        rows, grown = list[int](), list[list[Tensor]]()
+        for lanes in runs(sorted(new), fits):
+            rows += (some := [row for row, node in enumerate(ends) if lanes[0] <= node.lane <= lanes[-1]])
+            tokens = [new.get(lane, {}) for lane in range(lanes[0], lanes[-1] + 1)]
+            grown.append(self._pass(lanes[0], start, tokens, [ends[row] for row in some], keep))
+        order = torch.from_numpy(np.argsort(rows))
+        hidden, *kept = (parts[0] if len(parts) == 1 else torch.cat(parts)[order] for parts in zip(*grown, strict=True))
+        return Growth(ends, hidden, kept)
+
+    def _pass(
+        self, first_lane: int, start: int, new: list[dict[_Token, Node]], ends: list[Node], keep: Sequence[str]
+    ) -> list[Tensor]:
+        """Run the new tokens of some adjacent lanes. Gives the hidden states at `ends`, then what is kept there."""
         machine, device = self.machine, self.machine.parts.device
-        last = torch.tensor([node.seen[-1] - start for node in ends], device="cpu")
+        lanes, tokens = Lanes(list(map(len, new)), device), [token for lane in new for token in lane]
+        places = np.array([(node.lane - first_lane) * lanes.shape[1] + node.seen[-1] - start for node in ends])
+        numbers = [[token.id for token in tokens], [token.parent.position for token in tokens]]
+        numbers += [np.searchsorted(lanes.places, places), *np.divmod(places, lanes.shape[1])]
+        # One copy, since each makes the host wait for the device.
+        sent = torch.from_numpy(np.concatenate(numbers).astype(np.int64)).to(device)
+        ids, positions, last, end_lanes, end_tokens = sent.split(list(map(len, numbers)))
         kept = {}
 
-        def read(activation: Tensor, hook: HookPoint) -> None:
-            kept[hook.name] = activation.movedim(hook.pos_dim or 1, 1)[0, last].to(device)
+        def read(x: Tensor, hook: HookPoint) -> None:
+            at = (end_lanes.to(x.device), slice(None), end_tokens.to(x.device))
+            kept[hook.name] = x[at] if has_keys(str(hook.name)) else x[0, last.to(x.device)]
 
-        steering = self._steering([shift for _, _, shift in new])
+        def update(layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            stored = self.store.write(layer, first_lane, start, lanes.fold(keys), lanes.fold(values))
+            return stored[0, :, :, : self.size], stored[1, :, :, : self.size]
+
         reading: FwdHooks = [(name, read) for name in keep]
+        masks = self._masks(lanes, [node for lane in new for node in lane.values()])
         with (
-            machine.running(steering + (hooks or []) + reading),
-            attending_with(PackedAttention(), machine.parts.decoder.layers, machine.model.run),
+            machine.running(self._steering([token.shift for token in tokens]) + reading),
+            attending_with(packed_attention, machine.parts.decoder.layers, machine.model.run, lanes),
         ):
             hidden = machine.parts.decoder(
-                input_ids=torch.tensor([[token for _, token, _ in new]], device=device),
-                position_ids=torch.tensor([[parent.position for parent, _, _ in new]], device=device),
-                attention_mask=self._masks(list(new.values()), start + len(new)),
-                past_key_values=self._cache,
+                input_ids=ids[None],
+                position_ids=positions[None],
+                attention_mask=masks,
+                past_key_values=Relay(update),
                 use_cache=True,
             ).last_hidden_state
-        return Growth(ends, hidden[0, last], [kept[name] for name in keep])
+        return [hidden[0, last.to(hidden.device)], *on_host([kept[name] for name in keep])]
 
-    def _masks(self, nodes: list[Node], n_keys: int) -> Tensor | dict[str, Tensor]:
+    def _masks(self, lanes: Lanes, nodes: list[Node]) -> Tensor | dict[str, Tensor]:
         parts = self.machine.parts
 
-        def mask(window: int | None) -> Float[Tensor, "1 1 token key"]:
-            hidden = np.ones((len(nodes), n_keys), dtype=bool)
-            for row, node in zip(hidden, nodes, strict=True):
-                row[node.seen[-window:] if window else node.seen] = False
-            additive = torch.zeros(1, 1, *hidden.shape, dtype=parts.dtype, device=parts.device)
-            return additive.masked_fill_(torch.from_numpy(hidden).to(parts.device), torch.finfo(parts.dtype).min)
+        def mask(window: int | None) -> Float[Tensor, "lane 1 token key"]:
+            hidden = np.ones((lanes.shape[0] * lanes.shape[1], self.size), dtype=bool)
+            hidden[:, 0] = False  # padding must see something
+            hidden[lanes.places, 0] = True
+            for place, node in zip(lanes.places, nodes, strict=True):
+                hidden[place, node.seen[-window:] if window else node.seen] = False
+            additive = torch.zeros(hidden.shape, dtype=parts.dtype, device=parts.device)
+            additive.masked_fill_(torch.from_numpy(hidden).to(parts.device), torch.finfo(parts.dtype).min)
+            return additive.unflatten(0, lanes.shape)[:, None]
 
         config = parts.decoder.config
         window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
@@ -197,10 +238,3 @@ class TokenTree:
 
 def _add_rows(table: Float[Tensor, "shift width"], index: Int[Tensor, "token"], x: Tensor, hook: HookPoint) -> Tensor:
     return x + table[index].to(x).view_as(x)
-
-
-def next_position(arguments: Mapping[str, Any]) -> int:
-    """The rotary position that follows a pass with these arguments to the decoder, for one row with no padding."""
-    positions = arguments.get("position_ids")
-    # Qwen gives an image fewer positions than tokens, on three axes.
-    return arguments["inputs_embeds"].shape[1] if positions is None else int(positions[-3:].max()) + 1

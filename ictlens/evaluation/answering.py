@@ -1,11 +1,12 @@
 """Getting every job's answers, a photo or a pool of photos at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import batched
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,18 +14,20 @@ from ictlens.core.answers import Answer, Task
 from ictlens.core.errors import InputError
 from ictlens.core.photo_ids import ImageId
 from ictlens.core.processes import from_main
-from ictlens.core.runner import RESUME_REMEDY, run
+from ictlens.core.runner import RESUME_REMEDY
 from ictlens.data.photos import located
 from ictlens.engine.decoder import Decoder, Request, decode
+from ictlens.engine.pools import Prepared, in_groups, run_pooled
 from ictlens.engine.prefix import PrefixPath
+from ictlens.engine.reading import text_slots
 from ictlens.engine.rules import LogitRule
 from ictlens.engine.scene import Scene
 from ictlens.evaluation.answer_file import AnswerFile
 from ictlens.methods.method import Method
+from ictlens.models.budget import Need
 from ictlens.tasks.base import Item
 
-_PHOTOS_PER_POOL = {"cpu": 16}
-_KEYS_PER_TOKEN = 16  # a pool's KV cache holds up to this many times the tokens of one pass
+_LANES_FOR_MANY = 3  # the clean prefixes stay for the next decoder, beside a cache that holds them and side passes
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +55,15 @@ type _Found = list[tuple[int, list[tuple[int | str, str, Answer]]]]
 """A job's number, with (id, prompt, answer) rows."""
 
 
+class _Photo(NamedTuple):
+    """One photo, ready for the model."""
+
+    scene: Scene
+    work: _Work
+
+
 class Answering:
-    """The questions of all jobs, by photo. As a `Store`, its units are pools of photos."""
+    """The questions of all jobs, by photo. As a `Store`, its units are photos."""
 
     def __init__(
         self,
@@ -66,15 +76,12 @@ class Answering:
         seed: int,
     ) -> None:
         self._path, self._jobs, self._benchmarks, self._ids = path, jobs, benchmarks, ids
-        self._answer = partial(_answer, path, _numbered(jobs), prompt, seed)
+        self._prepare = partial(_prepare, path, prompt, seed)
+        self._answer = partial(_answer, _numbered(jobs), prompt)
         stored = from_main(lambda: [job.file.answers for job in jobs])
         for job, answers in zip(jobs, stored, strict=True):
             job.file.answers = answers
-        photos = self._by_photo((job, item) for job in jobs for item in benchmarks[job.benchmark])
-        # A yes or no takes one pass. Longer replies take one per token, which many photos can share.
-        long = any(not job.task.yes_no and hasattr(job.decoder, "together") for job in jobs)
-        size = _PHOTOS_PER_POOL.get(path.model.parts.device.type, 64) if long else 1
-        self._pools = [photos[start : start + size] for start in range(0, len(photos), size)]
+        self._photos = self._by_photo((job, item) for job in jobs for item in benchmarks[job.benchmark])
 
     def _by_photo(self, asked: Iterable[tuple[Job, Item]]) -> list[_Work]:
         work: defaultdict[ImageId, _Work] = defaultdict(dict)
@@ -93,7 +100,8 @@ class Answering:
         # Both engines give the same bits again, but other kernels or pools round otherwise.
         tolerance = max(1e-3, 32 * torch.finfo(self._path.model.parts.dtype).eps)
         for photo in self._by_photo(asked):
-            for number, rows in self._path.within_memory(partial(self._answer, [photo], set(photo))):
+            (found,) = in_groups(self._path, [self._prepare(photo)], self._answer)
+            for number, rows in found:
                 file = self._jobs[number].file
                 for key, _, answer in rows:
                     if not _agree(file.answers[key], answer, tolerance):
@@ -105,19 +113,18 @@ class Answering:
         return bool(asked)
 
     def finish(self, *, progress: bool) -> None:
-        """Fill in what each job's file lacks.
-
-        A pool with any answer missing is computed whole. So a resumed run, with any number of processes, makes the
-        very passes that an unbroken one does.
-        """
-
-        def one(pool: list[_Work]) -> _Found:
-            return self._path.within_memory(partial(self._answer, pool, _unfinished(pool)))
-
-        run(self._pools, one, self, "Answering", progress=progress, photos=len)
+        """Fill in what each job's file lacks. A decoder that owes any answer about a pool is given the whole pool."""
+        # A yes or no takes one pass. Longer replies take one per token, which many more photos can share.
+        long = any(not job.task.yes_no and hasattr(job.decoder, "together") for job in self._jobs)
+        units = list[_Work]()
+        for pool in batched(self._photos, self._path.budget.photos_per_pool(long_replies=long), strict=False):
+            unfinished = _unfinished(pool)
+            units += [{kind: asked for kind, asked in photo.items() if kind in unfinished} for photo in pool]
+        options = {"progress": progress, "long_replies": long}
+        run_pooled(self._path, units, self._prepare, self._answer, self, "Answering", **options)
 
     def has(self, number: int) -> bool:
-        return not _unfinished(self._pools[number])
+        return not _unfinished([self._photos[number]])
 
     def keep(self, number: int, result: _Found) -> None:
         for which, rows in result:
@@ -145,45 +152,38 @@ def _unfinished(pool: Sequence[_Work]) -> set[tuple[Decoder, Task]]:
     }
 
 
-def _answer(
-    path: PrefixPath,
-    numbers: Mapping[Job, int],
-    instruction: str,
-    seed: int,
-    pool: list[_Work],
-    unfinished: set[tuple[Decoder, Task]],
-) -> _Found:
-    found: _Found = []
-    for scenes in _fitting_together(path, pool, seed):
-        for kind in dict.fromkeys(kind for _, photo in scenes for kind in photo if kind in unfinished):
-            asked = [(scene, photo[kind]) for scene, photo in scenes if kind in photo]
-            prompts = [_numbered(it.prompt(instruction) for its in each.values() for it in its) for _, each in asked]
-            shifts = [_numbered(job.method.shift for job in each) for _, each in asked]
-            requests = [Request(scene, [*p], [*s]) for (scene, _), p, s in zip(asked, prompts, shifts, strict=True)]
-            with located(_first(scenes[0][1]).source if len(scenes) == 1 else ""):
-                replies = decode(kind[0], requests, kind[1])
-            for (_, each), prompt, shift, reply in zip(asked, prompts, shifts, replies, strict=True):
-                for job, items in each.items():
-                    texts, which = [(item.id, item.prompt(instruction)) for item in items], shift[job.method.shift]
-                    found.append(
-                        (numbers[job], [(key, t, job.method.finish(reply[which, prompt[t]])) for key, t in texts])
-                    )
+def _prepare(path: PrefixPath, instruction: str, seed: int, work: _Work) -> Prepared[_Photo | None]:
+    if not work:
+        return Prepared(None, Need(0, 0, 0), 0)
+    scene, text = Scene(path, _first(work).image, seed=seed), 0
+    for (decoder, task), asked in work.items():
+        with located(_first(work).source):
+            suffixes = {path.suffix(item.prompt(instruction)) for items in asked.values() for item in items}
+            path.prompter.check_length(scene.inputs.shape[1] + max(map(len, suffixes)))
+            if hasattr(decoder, "prepare"):
+                decoder.prepare(scene, task)
+        text = max(text, text_slots(list(suffixes), len({job.method.shift for job in asked}), task.expected_tokens))
+    many = len(work) > 1 and all(task.yes_no for _, task in work)  # long replies gain more from a larger group
+    return Prepared(
+        _Photo(scene, work), Need(scene.inputs.shape[1], text, _LANES_FOR_MANY if many else 1), scene.nbytes
+    )
+
+
+def _answer(numbers: Mapping[Job, int], instruction: str, group: list[_Photo | None]) -> list[_Found]:
+    found: list[_Found] = [[] for _ in group]
+    photos = [(photo, own) for photo, own in zip(group, found, strict=True) if photo]
+    for kind in dict.fromkeys(kind for photo, _ in photos for kind in photo.work):
+        asked = [(photo.scene, photo.work[kind], own) for photo, own in photos if kind in photo.work]
+        prompts = [_numbered(it.prompt(instruction) for its in each.values() for it in its) for _, each, _ in asked]
+        shifts = [_numbered(job.method.shift for job in each) for _, each, _ in asked]
+        requests = [Request(scene, [*p], [*s]) for (scene, _, _), p, s in zip(asked, prompts, shifts, strict=True)]
+        with located(_first(photos[0][0].work).source if len(photos) == 1 else ""):
+            replies = decode(kind[0], requests, kind[1])
+        for (_, each, own), prompt, shift, reply in zip(asked, prompts, shifts, replies, strict=True):
+            for job, items in each.items():
+                texts, which = [(item.id, item.prompt(instruction)) for item in items], shift[job.method.shift]
+                own.append((numbers[job], [(key, t, job.method.finish(reply[which, prompt[t]])) for key, t in texts]))
     return found
-
-
-def _fitting_together(path: PrefixPath, pool: list[_Work], seed: int) -> Iterator[list[tuple[Scene, _Work]]]:
-    """The pool's photos, in groups whose prefixes and replies fit into one KV cache."""
-    group, keys = list[tuple[Scene, _Work]](), 0
-    for photo in pool:
-        scene = Scene(path, _first(photo).image, seed=seed)
-        longest = max(task.max_new_tokens * sum(map(len, asked.values())) for (_, task), asked in photo.items())
-        needed = scene.inputs.shape[1] + longest
-        if group and keys + needed > _KEYS_PER_TOKEN * path.tokens_per_pass:
-            yield group
-            group, keys = [], 0
-        group.append((scene, photo))
-        keys += needed
-    yield group
 
 
 def _first(photo: _Work) -> Item:

@@ -21,6 +21,7 @@ from ictlens.models.taps import Find
 
 _IMPLEMENTATION = "ictlens"
 _KERNEL: ContextVar[Callable[..., Tensor] | None] = ContextVar("kernel", default=None)
+_LANES: ContextVar[Any] = ContextVar("lanes", default=None)
 
 
 class Operands(NamedTuple):
@@ -66,9 +67,12 @@ def in_attention(find: Find, run: Run, step: str) -> Tap:
 
 
 @contextmanager
-def attending_with(kernel: Callable[..., Tensor], layers: Iterable[Any], run: Run) -> Iterator[None]:
-    """Inside, these layers attend by `kernel(query, key, value, mask, scale)` where they would use `sdpa`."""
-    with ExitStack() as stack, _KERNEL.set(kernel):
+def attending_with(kernel: Callable[..., Tensor], layers: Iterable[Any], run: Run, lanes: Any = None) -> Iterator[None]:
+    """Inside, these layers attend by `kernel(query, key, value, mask, scale)` where they would use `sdpa`.
+
+    `lanes.fold` gives the queries the batch shape of the keys and the mask, and `lanes.unfold` undoes that.
+    """
+    with ExitStack() as stack, _KERNEL.set(kernel), _LANES.set(lanes):
         for layer in layers:
             stack.callback(in_attention(partial(getattr, layer, "self_attn"), run, "kernel")(kernel))
         yield
@@ -84,6 +88,8 @@ def _attend(
 ) -> tuple[Float[Tensor, "batch pos head d_head"], Tensor | None]:
     config: _Rerouted = module.config
     query = config.apply("rot_q", query.transpose(1, 2)).transpose(1, 2)
+    if lanes := _LANES.get():
+        query = lanes.fold(query)
     config.apply("operands", Operands(query, key, value, attention_mask, kwargs["scaling"]))
     if attention_implementation(config.original) != "sdpa":
         eager = sys.modules[type(module).__module__].eager_attention_forward
@@ -93,12 +99,12 @@ def _attend(
     else:
         z, weights = sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     runs = [run for step, run in list(config.edits.values()) if step in ("attn_scores", "pattern") and not run.quiet]
-    if not runs:
-        return z, weights
-    now = runs[0].current
-    with without_autocast():
-        edited, changed = _written_out(config, query, key, value, attention_mask, now.length if now else None, kwargs)
-    return with_changes(z, edited, changed), weights
+    if runs:
+        length = now.length if (now := runs[0].current) else None
+        with without_autocast():
+            edited, changed = _written_out(config, query, key, value, attention_mask, length, kwargs)
+        z = with_changes(z, edited, changed)
+    return lanes.unfold(z) if lanes else z, weights
 
 
 def with_changes(z: Tensor, edited: Tensor, changed: Tensor) -> Float[Tensor, "... head d_head"]:

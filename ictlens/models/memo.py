@@ -2,7 +2,8 @@
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ class ImageMemo:
         self._parts, self._family, self._is_hooked = parts, family, is_hooked
         self._kept: OrderedDict[Hashable, _Features] = OrderedDict()
         self._state: object = None
+        self._steady, self._described = False, False
         self._forms: dict[str, tuple[Any, bool]] = {}
         """For images and for video: the class of the tower's output, and whether that stacks its features."""
 
@@ -66,37 +68,63 @@ class ImageMemo:
         Features from the fast kernels never serve ordinary runs. Those of a photo that was first seen in a batch
         carry that batch's rounding, since torch's last bits can depend on the size of a batch.
         """
+        return self.each_encoded([inputs])[0]
+
+    def each_encoded(self, many: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """`encoded` for several inputs, whose new images go through the tower together."""
         if not self.max_bytes:
             self.clear()
-            return dict(inputs)
-        pixels = {kind: inputs[name] for kind, name in _PIXELS.items() if inputs.get(name) is not None}
-        if not pixels or not self._serves([*pixels.values()], modules := list(self._tower())):
-            return dict(inputs)
-        if (state := self._describe(modules)) != self._state:
+            return list(map(dict, many))
+        pixels = [inputs[name] for inputs in many for name in _PIXELS.values() if inputs.get(name) is not None]
+        if not pixels or not self._serves(pixels, modules := list(self._tower())):
+            return list(map(dict, many))
+        if not self._described and (state := self._describe(modules)) != self._state:
             self.clear()
             self._state = state
-        rest = {name: value for name, value in inputs.items() if name not in _PIXELS.values()}
-        return {**rest, "mm_encoder_outputs": {kind: self._output(kind, inputs) for kind in pixels}}
+        self._described = self._steady
+        found = [{name: value for name, value in inputs.items() if name not in _PIXELS.values()} for inputs in many]
+        for kind, name in _PIXELS.items():
+            showing = [at for at, inputs in enumerate(many) if inputs.get(name) is not None]
+            for at, output in zip(showing, self._outputs(kind, [many[at] for at in showing]), strict=True):
+                found[at].setdefault("mm_encoder_outputs", {})[kind] = output
+        return found
 
-    def _output(self, kind: str, inputs: Mapping[str, Any]) -> Any:
-        """What the tower gives for the inputs' images, or for their videos, which are kept together."""
+    @contextmanager
+    def steady(self) -> Iterator[None]:
+        """Inside, the tower is hashed only once. The caller holds the model's lock, and runs no code of a user's."""
+        self._steady = True
+        try:
+            yield
+        finally:
+            self._steady = self._described = False
+
+    def _outputs(self, kind: str, many: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
+        """What the tower gives for the images of each of the inputs, or for their videos, which are kept together."""
+        if not many:
+            return
         taken = inspect.signature(getattr(self._parts.core, f"get_{kind}_features")).parameters
-        arguments = {name: value for name, value in inputs.items() if name in taken}
-        images = self._family.each_image(arguments) if kind == "image" else [arguments]
-        keys, rounded = [_key(each) for each in images], kernels.IN_USE.get()
+        given = [{name: value for name, value in inputs.items() if name in taken} for inputs in many]
+        owned = [self._family.each_image(each) if kind == "image" else [each] for each in given]
+        images = [image for each in owned for image in each]
+        keys, rounded = _keys(images), kernels.IN_USE.get()
         found = {key: self._find(key, rounded) for key in keys}
-        if missing := {key: each for key, each in zip(keys, images, strict=True) if not found[key]}:
+        batches: dict[Hashable, dict[Hashable, dict[str, Any]]] = {}
+        for key, image in zip(keys, images, strict=True):
+            if not found[key]:
+                batches.setdefault(_layout(image), {})[key] = image
+        for missing in batches.values():
             encoded = self._encode(kind, _joined([*missing.values()]), len(missing))
             for key, features in zip(missing, encoded, strict=True):
                 found[key] = self._kept[key, rounded] = features
             held = self.nbytes
             while held > self.max_bytes:
                 held -= _nbytes(self._kept.popitem(last=False)[1])
-        levels = zip(*(found[key] for key in keys), strict=True)
-        main, *deep = ([piece.clone() for image in level for piece in image] for level in levels)
-        output, stacked = self._forms[kind]
-        more = {"deepstack_features": deep} if deep else {}
-        return output(pooler_output=torch.cat(main) if stacked else main, **more)
+        (output, stacked), in_order = self._forms[kind], iter(keys)
+        for each in owned:
+            levels = zip(*[found[next(in_order)] for _ in each], strict=True)
+            main, *deep = ([piece.clone() for image in level for piece in image] for level in levels)
+            more = {"deepstack_features": deep} if deep else {}
+            yield output(pooler_output=torch.cat(main) if stacked else main, **more)
 
     def _find(self, key: Hashable, rounded: bool) -> _Features:
         for entry in ((key, rounded), (key, False)):
@@ -167,10 +195,18 @@ def _own_tensors(module: nn.Module) -> tuple[Tensor, ...]:
     return *module.parameters(recurse=False), *module.buffers(recurse=False)
 
 
-def _key(image: Mapping[str, Any]) -> Hashable:
-    tensors = [value for value in image.values() if isinstance(value, Tensor)]
-    others = repr([value for value in image.values() if not isinstance(value, Tensor)])
-    return *image, *tensor_hashes(tensors, portable=False), others
+def _keys(images: Sequence[Mapping[str, Any]]) -> list[Hashable]:
+    tensors = [value for image in images for value in image.values() if isinstance(value, Tensor)]
+    hashes = iter(tensor_hashes(tensors, portable=False))
+    return [
+        tuple((name, next(hashes) if isinstance(value, Tensor) else repr(value)) for name, value in image.items())
+        for image in images
+    ]
+
+
+def _layout(image: Mapping[str, Any]) -> Hashable:
+    """What must agree for images to make one batch."""
+    return tuple((name, value.shape[1:] if isinstance(value, Tensor) else id(image)) for name, value in image.items())
 
 
 def _joined(images: list[dict[str, Any]]) -> dict[str, Any]:

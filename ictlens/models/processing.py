@@ -1,6 +1,7 @@
 """One call of a processor, which notes where it puts images and reuses the pixels of the call before."""
 
 import copy
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,9 @@ from PIL import Image
 from ictlens.core.images import pixel_digest
 
 _MAX_BYTES = 128 * 2**20
+
+TOKENIZING = threading.Lock()
+"""A tokenizer changes its own padding from call to call, so threads take turns with it."""
 
 
 class _Remembering:
@@ -24,7 +28,11 @@ class _Remembering:
     def __call__(self, *images: Any, **options: Any) -> Any:
         key = self._shown, type(self._own), repr([vars(self._own), options])
         if (pixels := self._kept.get(key)) is None:
-            pixels = self._own(*images, **options)
+            TOKENIZING.release()  # pixels are most of the work, and need no tokenizer
+            try:
+                pixels = self._own(*images, **options)
+            finally:
+                TOKENIZING.acquire()
             self._kept.clear()
             if sum(getattr(value, "nbytes", 0) for value in pixels.values()) > _MAX_BYTES:
                 return pixels
@@ -45,4 +53,5 @@ def processed(processor: Any, kept: dict[Any, Any], **arguments: Any) -> tuple[A
 
     watched.get_text_with_replacements = replace
     watched.image_processor = _Remembering(processor.image_processor, arguments.get("images", ()), kept)
-    return watched(**arguments), placed
+    with TOKENIZING:
+        return watched(**arguments), placed

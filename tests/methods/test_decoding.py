@@ -131,13 +131,3 @@ def test_photos_decoded_together_get_the_replies_that_each_gets_alone(family, vc
     together, alone = decoder.together(requests, task), [decoder(*request, task) for request in requests]
     texts = [[{key: answer.text for key, answer in each.items()} for each in way] for way in (together, alone)]
     assert texts[0] == texts[1] and len({each[0, 0] for each in texts[0]} | {texts[0][0][1, 0]}) > 1
-
-
-def test_a_sparse_row_gives_what_a_dense_one_does(family, photo, monkeypatch):
-    path = family.shared_prefix()
-    suffixes, read = [path.suffix(prompt) for prompt in PROMPTS], []
-    monkeypatch.setattr("ictlens.engine.packed._MOST_COPIES", 10**9)
-    for sparse in (0, 10**9):
-        monkeypatch.setattr("ictlens.engine.packed._SPARSE", sparse)
-        read.append(Scene(path, photo, seed=0).clean.read(suffixes))
-    oracle.close(*read)

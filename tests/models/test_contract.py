@@ -1,6 +1,7 @@
 """What every family must do, on any device: `pytest --device all` runs it on simulated ones."""
 
 import copy
+from dataclasses import replace
 
 import oracle
 import pytest
@@ -204,7 +205,7 @@ def test_tokens_with_an_image_equal_the_prompt(family, photo):
 def test_the_shared_prefix_equals_the_plain_loop(family, cpu_family, tmp_path):
     shifts = [None, random_shift(family, 1), random_shift(family, 2), random_shift(family, 3, "all")]
     path = family.shared_prefix()
-    path.tokens_per_pass = 150  # several passes over one prefix
+    path.shelf.budget = replace(path.budget, tokens=150)  # several passes over one prefix
     for seed, size in ((1, (60, 44)), (2, (30, 70))):  # the second must inherit nothing from the first
         picture(seed, size).save(file := tmp_path / f"{seed}.png")
         scene = Scene(path, file, seed=0)

@@ -51,7 +51,7 @@ def test_the_tower_runs_once_for_all_runs_hooks_and_generations(family, monkeypa
     family.run_with_cache([PROMPT, LONGER], image=A.copy())
     family.run_with_hooks(LONGER, image=A, fwd_hooks=[("hook_image_embed", lambda x, hook: x.zero_())])
     family.generate(LONGER, image=A, max_new_tokens=2, use_cache=False)
-    (path := family.shared_prefix()).encode(path.prepare(A))
+    (path := family.shared_prefix()).encode(path.prepare(A)).read([path.suffix(PROMPT)])
     assert torch.equal(family(PROMPT, image=A), expected)
     assert len(runs) == 1
 

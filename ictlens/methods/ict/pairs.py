@@ -1,35 +1,40 @@
-"""Trusted and untrusted activations, a photo at a time."""
+"""Trusted and untrusted activations, a pool of photos at a time."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ictlens.core.files import digest
+from ictlens.core.heads import hook_name
 from ictlens.core.images import Box
 from ictlens.core.photo_ids import ImageId
 from ictlens.core.row_store import Layered, RowStore
-from ictlens.core.runner import run
 from ictlens.core.shift import Shift
 from ictlens.data.photos import Photo
-from ictlens.engine.prefix import PrefixPath, Suffix
+from ictlens.engine.pools import Prepared, run_pooled
+from ictlens.engine.prefix import Prefix, PrefixPath, Suffix
+from ictlens.engine.reading import read, text_slots
 from ictlens.engine.scene import Scene
 from ictlens.methods.ict.recipe import Recipe
 from ictlens.methods.plus.prompts import Lesson
 from ictlens.methods.plus.training import read_lessons
+from ictlens.models.budget import Need
 from ictlens.tasks.pope import ask_about
 
 WHAT_IS_IT = "What is it in the image?"
 
 _SLICE = 32
 _CLEAN, _WHOLE = "clean", "whole"
-type _Reading = tuple[str | tuple[Box, ...], Suffix]
-"""A way to show the photo (clean, all corrupted, or these boxes corrupted), and the text to read at."""
+type _View = str | tuple[Box, ...]
+"""A way to show the photo: clean, all corrupted, or these boxes corrupted."""
+type _Reading = tuple[_View, Suffix]
+"""A view, and the text to read at."""
 
 
 @dataclass(frozen=True)
@@ -77,11 +82,8 @@ def gather(
     ]
     store = RowStore(folder, f"{digest(path.provenance.exact_digest, asdict(recipe), seed, wanted)}.")
     store.begin({})
-
-    def one(subject: Subject) -> dict[str, Tensor]:
-        return path.within_memory(partial(_read_photo, path, subject, recipe, seed, direction))
-
-    run(subjects, one, store, "Collecting", progress=progress)
+    prepare, work = partial(_prepare, path, recipe, seed), partial(_read_photos, recipe, direction)
+    run_pooled(path, subjects, prepare, work, store, "Collecting", progress=progress)
     return store
 
 
@@ -108,26 +110,53 @@ def _plan(scene: Scene, subject: Subject, recipe: Recipe) -> dict[str, list[tupl
     return {"image": image, "object": objects}
 
 
-def _read_photo(
-    path: PrefixPath, subject: Subject, recipe: Recipe, seed: int, direction: Shift | None
-) -> dict[str, Tensor]:
-    scene = Scene(path, subject.photo.image, seed=seed)
-    plan = _plan(scene, subject, recipe)
-    wanted: defaultdict[str | tuple[Box, ...], list[Suffix]] = defaultdict(list)
-    for view, text in dict.fromkeys(reading for pairs in plan.values() for pair in pairs for reading in pair):
-        wanted[view].append(text)
+class _Shown(NamedTuple):
+    """A subject, ready for the model."""
 
-    values: dict[_Reading, Tensor] = {}
-    for view, texts in wanted.items():
-        boxes = None if isinstance(view, str) else view
-        prefix = scene.clean if view == _CLEAN else scene.corrupted(boxes, recipe.corruption, recipe.noise_step)
-        read = prefix.read(texts, recipe.site)
-        if recipe.site == "attn_out":
-            read = read.unflatten(-1, (-1, math.gcd(read.shape[-1], _SLICE)))
-        values |= {(view, text): row for text, row in zip(texts, read, strict=True)}
-    taught = read_lessons(scene.clean, subject.lessons, direction) if direction and subject.lessons else {}
-    return taught | {
-        f"{level}.{side}": torch.stack([values[pair[index]] for pair in pairs]) if pairs else read[:0].clone()
+    subject: Subject
+    scene: Scene
+    plan: dict[str, list[tuple[_Reading, _Reading]]]
+    views: dict[_View, tuple[Prefix, list[Suffix]]]
+
+
+def _prepare(path: PrefixPath, recipe: Recipe, seed: int, subject: Subject) -> Prepared[_Shown]:
+    scene = Scene(path, subject.photo.image, seed=seed)
+    plan, views = _plan(scene, subject, recipe), dict[_View, tuple[Prefix, list[Suffix]]]()
+    for view, text in dict.fromkeys(reading for pairs in plan.values() for pair in pairs for reading in pair):
+        if view not in views:
+            boxes = None if isinstance(view, str) else view
+            prefix = scene.clean if view == _CLEAN else scene.corrupted(boxes, recipe.corruption, recipe.noise_step)
+            views[view] = prefix, []
+        views[view][1].append(text)
+    texts = [views[_CLEAN][1], [path.suffix(lesson.text) for lesson in subject.lessons]]
+    need = Need(scene.clean.length, max(map(text_slots, texts)))
+    return Prepared(_Shown(subject, scene, plan, views), need, scene.nbytes * (2 + len(views)))
+
+
+def _read_photos(recipe: Recipe, direction: Shift | None, photos: list[_Shown]) -> list[dict[str, Tensor]]:
+    names = [hook_name(recipe.site, layer) for layer in range(photos[0].scene.path.host.shape[0])]
+    values: list[dict[_Reading, Tensor]] = [{} for _ in photos]
+
+    def read_views(*, clean: bool) -> None:
+        wanted = [(at, view) for at, photo in enumerate(photos) for view in photo.views if (view == _CLEAN) == clean]
+        readings = read([photos[at].views[view] for at, view in wanted], keep=names, margins=False)
+        for (at, view), reading in zip(wanted, readings, strict=True):
+            rows = torch.stack(reading.kept, 1)
+            if recipe.site == "attn_out":
+                rows = rows.unflatten(-1, (-1, math.gcd(rows.shape[-1], _SLICE)))
+            values[at] |= {(view, text): row for text, row in zip(photos[at].views[view][1], rows, strict=True)}
+
+    read_views(clean=True)
+    lessons = [(photo.scene.clean, photo.subject.lessons) for photo in photos]
+    taught = read_lessons(lessons, direction) if direction else [{} for _ in photos]
+    read_views(clean=False)  # last, since these may push the clean prefixes out of memory
+    return [own | _stacked(photo.plan, rows) for own, photo, rows in zip(taught, photos, values, strict=True)]
+
+
+def _stacked(plan: dict[str, list[tuple[_Reading, _Reading]]], values: dict[_Reading, Tensor]) -> dict[str, Tensor]:
+    none = next(iter(values.values()))[None][:0]
+    return {
+        f"{level}.{side}": torch.stack([values[pair[index]] for pair in pairs]) if pairs else none.clone()
         for level, pairs in plan.items()
         for index, side in enumerate(("trusted", "untrusted"))
     }

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,9 +13,12 @@ from jaxtyping import Bool
 from ictlens.core.answers import Answer
 from ictlens.core.interventions import Intervention
 from ictlens.core.photo_ids import ImageId
-from ictlens.core.runner import JsonStore, run
+from ictlens.core.runner import JsonStore
 from ictlens.core.shift import Shift
+from ictlens.engine.decoder import Request
+from ictlens.engine.pools import Prepared, run_pooled
 from ictlens.engine.prefix import PrefixPath
+from ictlens.engine.reading import Asked
 from ictlens.engine.scene import Scene
 from ictlens.engine.stepwise import Stepwise
 from ictlens.methods.baselines import best_bias
@@ -52,21 +54,24 @@ def tune(
     for question in questions:
         by_image[question.image].append(question)
 
-    def ask(image: Path, prompts: list[str]) -> list[list[tuple[str, float | None]]]:
-        replies = Stepwise()(Scene(path, image, seed=0), prompts, shifts, FIRST_TOKEN)
+    def prepare(image: Path) -> Prepared[Request]:
+        scene = Scene(path, image, seed=0)
+        need = Asked(scene.clean, list(map(path.suffix, prompts[image])), shifts).need()
+        return Prepared(Request(scene, prompts[image], shifts), need, scene.nbytes)
+
+    def ask(requests: list[Request]) -> list[list[list[tuple[str, float | None]]]]:
         return [
-            [(replies[which, index].text, replies[which, index].margin) for index in range(len(prompts))]
-            for which in range(len(shifts))
+            [
+                [(replies[which, index].text, replies[which, index].margin) for index in range(len(request.prompts))]
+                for which in range(len(shifts))
+            ]
+            for request, replies in zip(requests, Stepwise().together(requests, FIRST_TOKEN), strict=True)
         ]
 
     prompts = {image: [question.prompt(prompt) for question in group] for image, group in by_image.items()}
     shared = [path.provenance.exact_digest, [cast(Any, shift).digest for shift in shifts]]
     store = JsonStore(checkpoint, [[shared, ids[image].digest, texts] for image, texts in prompts.items()])
-
-    def one(image: Path) -> list[list[tuple[str, float | None]]]:
-        return path.within_memory(partial(ask, image, prompts[image]))
-
-    run(list(prompts), one, store, f"Tuning {len(settings)} settings", progress=progress)
+    run_pooled(path, list(prompts), prepare, ask, store, f"Tuning {len(settings)} settings", progress=progress)
     photos = store.results()
     answers = [[Answer(*reply) for photo in replies for reply in photo] for replies in zip(*photos, strict=True)]
     asked = [question for group in by_image.values() for question in group]

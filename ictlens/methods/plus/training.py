@@ -8,10 +8,12 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from ictlens.analysis.sparse import ByLayer, Probe, best_heads, sparse_logistic, sparse_ridge
+from ictlens.core.heads import hook_name
 from ictlens.core.provenance import Provenance
 from ictlens.core.row_store import RowStore
 from ictlens.core.shift import Shift
 from ictlens.engine.prefix import Prefix, PrefixPath
+from ictlens.engine.reading import read
 from ictlens.methods.plus.prompts import Lesson
 from ictlens.methods.plus.readout import Plus
 from ictlens.models.parts import gain, matrix
@@ -51,13 +53,19 @@ def yes_direction(path: PrefixPath) -> Shift:
     return Shift(vectors)
 
 
-def read_lessons(prefix: Prefix, lessons: Sequence[Lesson], direction: Shift) -> dict[str, Tensor]:
-    """One photo's part of the `Readings`."""
-    suffixes = [prefix.path.suffix(lesson.text) for lesson in lessons]
-    z, hidden = prefix.read_with_hidden(suffixes)
-    length = float(z[0, -1].float().norm()) or 1.0  # a step of the heads' own size, which rounding cannot hide
-    up, down = prefix.margins(suffixes[:1], [length * direction, -length * direction])
-    return {"z": z, "margin": prefix.path.margin(hidden), "slope": (up - down) / (2 * length)}
+def read_lessons(asked: Sequence[tuple[Prefix, Sequence[Lesson]]], direction: Shift) -> list[dict[str, Tensor]]:
+    """Each photo's part of the `Readings`, which is empty if it has no lessons."""
+    taught = [(prefix, [prefix.path.suffix(each.text) for each in lessons]) for prefix, lessons in asked if lessons]
+    found = read(taught, keep=[hook_name("z", layer) for layer in range(len(direction.vectors))])
+    # A step of the heads' own size, which rounding cannot hide.
+    lengths = [float(each.kept[-1][0].float().norm()) or 1.0 for each in found]
+    steps = [[length * direction, -length * direction] for length in lengths]
+    moved = read([(prefix, suffixes[:1], step) for (prefix, suffixes), step in zip(taught, steps, strict=True)])
+    parts = (
+        {"z": torch.stack(each.kept, 1), "margin": each.margins, "slope": -step.margins.diff() / (2 * length)}
+        for each, step, length in zip(found, moved, lengths, strict=True)
+    )
+    return [next(parts) if lessons else {} for _, lessons in asked]
 
 
 def fit_plus(store: RowStore, lessons: Sequence[Lesson], direction: Shift, made_from: Provenance) -> Plus | None:
