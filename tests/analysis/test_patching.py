@@ -191,7 +191,7 @@ def test_patching_by_image_token_does_not_depend_on_the_size_of_a_pass(model, ph
     image, donor = model.positions(clean).image, loops.read(model, clean, "resid_pre")
     hooks = (loops.replaced(model, "resid_pre", 1, image & (image.cumsum(1) == n + 1), donor[1]) for n in range(16))
     close(found.values[1], grid(map(change(model, corrupted, metric), hooks), 16))
-    monkeypatch.setattr("ictlens.engine.prefix._TOKENS_PER_PASS", {"cpu": 1})
+    monkeypatch.setattr("ictlens.models.budget.Budget.tokens_per_photo", 1)
     close(patch(model, clean, corrupted, groups="image_tokens", metric=metric).values, found.values, 1e-5)
 
 

@@ -59,7 +59,7 @@ def test_shares_are_those_of_the_bare_models_eager_attention(family, cpu_family,
 def test_a_photo_is_encoded_once_and_small_passes_change_nothing(model, file, monkeypatch):
     whole, calls, encode = pointing_heads(model, Photo(file, OBJECTS), progress=False), [], PrefixPath.encode
     monkeypatch.setattr(PrefixPath, "encode", lambda *arguments: calls.append(1) or encode(*arguments))
-    monkeypatch.setattr("ictlens.engine.prefix._TOKENS_PER_PASS", {"cpu": 1})
+    monkeypatch.setattr("ictlens.models.budget.Budget.tokens_per_photo", 1)
     close(pointing_heads(model, {"one": Photo(file, OBJECTS)}, progress=False).shares, whole.shares, 1e-5)
     assert len(calls) == 1
 
