@@ -212,7 +212,7 @@ def test_the_fast_kernels_agree_with_the_plain_ones(wide, monkeypatch):
 
 def test_features_from_the_fast_kernels_never_serve_an_ordinary_run(wide, monkeypatch):
     expected, runs, path = bare(wide), tower_runs(wide, monkeypatch), wide.shared_prefix()
-    path.encode(path.prepare(A))
+    path.encode(path.prepare(A)).read([path.suffix(PROMPT)])
     assert torch.equal(wide(PROMPT, image=A), expected) and len(runs) == 2
     wide(PROMPT, image=B)
     path.encode(path.prepare(B))
