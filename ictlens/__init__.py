@@ -64,8 +64,9 @@ lazy from ictlens.tasks.open_ended import load_open
 lazy from ictlens.tasks.pope import load_pope
 lazy from ictlens.tasks.sampling import build_questions
 lazy from ictlens.tasks.yesno import Question
+lazy from ictlens.viz.comparison_page import write_comparison
 lazy from ictlens.viz.explorer import explore
-lazy from ictlens.viz.report import write_comparison, write_report
+lazy from ictlens.viz.report import write_report
 
 __all__ = [
     "ICT",

@@ -7,7 +7,7 @@ from typer import Argument
 
 import ictlens
 from ictlens.cli.options import PageFile, Seed
-lazy from ictlens.viz.report import COMPARISON
+lazy from ictlens.viz.comparison_page import COMPARISON
 
 
 def compare(

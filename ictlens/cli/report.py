@@ -11,9 +11,14 @@ from ictlens.cli.options import OptionalSteering, PageFile
 
 def report(
     steering: OptionalSteering = None,
-    results: Annotated[list[Path] | None, Option(help="A folder from `eval` or `sweep`. May be repeated.")] = None,
+    results: Annotated[
+        list[Path] | None, Option(help="A folder from `eval` or `sweep`, or its results.json. May be repeated.")
+    ] = None,
+    images: Annotated[
+        list[Path] | None, Option(help="The photos' folder, if they have moved. May be repeated.")
+    ] = None,
     out: PageFile = Path("report.html"),
 ) -> None:
     """Write one HTML file of a fit, of results or of both, which opens with no network and no Python."""
-    ictlens.write_report(out, steering, *results or [])
+    ictlens.write_report(out, steering, *results or [], images=images)
     print(f"Open {out} in a browser.")

@@ -74,6 +74,7 @@ def sweep(
     SWEEP_PAGE.check(out / "sweep.html")
     options: dict[str, Any] = {"prompt": prompt, "protocol": protocol, "transfer": transfer, "limit": limit}
     hooked = load_model(model, dtype, device, tiling, pad)
-    results = ictlens.sweep(hooked, items, method, steering=fit, grid=grid, out=out, **options)
+    ictlens.sweep(hooked, items, method, steering=fit, grid=grid, out=out, **options)
+    results = ictlens.Results.load(out)  # with the settings of earlier runs
     write_sweep(out / "sweep.html", results)
     print(f"{results}\nWrote {out / 'results.json'} and {out / 'sweep.html'}.")

@@ -1,77 +1,58 @@
-"""Self-contained HTML pages."""
+"""HTML pages that open with no network. Each is a template that extends templates/base.html."""
 
 import re
-from collections.abc import Iterable
-from html import escape
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
-from ictlens.core.images import data_uri, shrunk
 from ictlens.core.ownership import Kind, opening
-from ictlens.core.tables import STYLE, Table
+from ictlens.core.tables import Table
+from ictlens.core.templating import render
 
-_STYLE = (
-    "body{font:16px/1.5 system-ui,sans-serif;max-width:68em;margin:2em auto;padding:0 1em;color:#1c2330}"
-    "h2{margin-top:1.8em}figure{display:inline-block;margin:0 .8em .8em 0;font-size:.85em;vertical-align:top}"
-    "figure img{display:block;max-width:100%;border-radius:4px}table{font-size:.9em}"
-    "pre{white-space:pre-wrap;background:#f3f5f8;padding:.8em;font-size:.85em}"
-    ".notice{background:#fff4d6;border-left:4px solid #e69f00;padding:.6em 1em}"
-)
+# How base.html begins, and how every release's pages began.
 _OPENING = (
-    '<!doctype html><html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    '<link rel="icon" href="data:,"><title>'
+    r'<!doctype html>\s*<html lang="en">\s*<head>\s*<meta charset="utf-8">\s*'
+    r'<meta name="viewport" content="width=device-width">\s*<link rel="icon" href="data:,">\s*'
+    r"<title>{title}</title>\s*<style>[^<]*\.ictlens ?\{{"
 )
 
 
 def page_kind(name: str, title: str) -> Kind:
-    """The pages that `Page.save` wrote with a title that matches the regular expression `title`."""
-    pattern = re.compile(rf"{re.escape(_OPENING)}{title}</title><style>[^<]*\.ictlens\{{".encode(), re.DOTALL)
+    """The pages that `write_page` wrote with a title that matches the regular expression `title`."""
+    pattern = re.compile(_OPENING.format(title=f"(?:{title})").encode(), re.DOTALL)
     return Kind(name, lambda path: pattern.match(opening(path, 20_000)))
 
 
 _ANY_PAGE = page_kind("a page", ".*")
 
 
+def write_page(path: Path, kind: Kind, template: str, /, *, title: str, **values: Any) -> None:
+    """Fill a template in and write it. It replaces only an earlier page of this `kind`, which `title` must fit."""
+    kind.write(path, render(template, title=title, **values).encode("utf-8", "replace"))
+
+
 class Page:
-    """A page that opens with no network. Whatever is added as text is escaped."""
+    """A page whose parts are not known in advance, and are added as they come."""
 
     def __init__(self, title: str) -> None:
-        self._title, self._parts, self._has_plotly = title, [f"<h1>{escape(title)}</h1>"], False
+        self._title = title
+        self._parts: list[tuple[str, Any]] = []
+        """The name of a macro in templates/parts.html, and its argument."""
 
     def heading(self, text: str) -> None:
-        self._parts.append(f"<h2>{escape(text)}</h2>")
+        self._parts.append(("heading", text))
 
     def text(self, text: str, *, notice: bool = False) -> None:
-        self._parts.append(f'<p class="{"notice" * notice}">{escape(text)}</p>')
-
-    def verbatim(self, text: str) -> None:
-        self._parts.append(f"<pre>{escape(text)}</pre>")
+        self._parts.append(("notice" if notice else "paragraph", text))
 
     def table(self, table: Table) -> None:
-        self._parts.append(table.html())
+        self._parts.append(("table", table))
 
     def results(self, results: Any) -> None:
-        self._parts.append(results._repr_html_())
+        self._parts.append(("results", results))
 
     def figure(self, figure: Any) -> None:
-        """A plotly figure. The first brings plotly's script with it."""
-        self._parts.append(figure.to_html(full_html=False, include_plotlyjs=not self._has_plotly))
-        self._has_plotly = True
-
-    def pictures(self, pictures: Iterable[tuple[Image.Image, str]], side: int = 240) -> None:
-        """A row of images, each with its caption."""
-        self._parts.append("<div>")
-        for image, caption in pictures:
-            source = data_uri(shrunk(image, side))
-            self._parts.append(
-                f'<figure><img src="{source}" alt="{escape(caption)}">'
-                f"<figcaption>{escape(caption)}</figcaption></figure>"
-            )
-        self._parts.append("</div>")
+        self._parts.append(("figure", figure))
 
     def save(self, path: Path, kind: Kind = _ANY_PAGE) -> None:
         """Write the page. It replaces only an earlier page of this `kind`."""
-        head = f"{_OPENING}{escape(self._title)}</title><style>{_STYLE}{STYLE}</style></head>"
-        kind.write(path, f"{head}<body>{''.join(self._parts)}".encode())
+        write_page(path, kind, "in_order.html", title=self._title, added=self._parts)

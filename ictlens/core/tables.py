@@ -4,13 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
-STYLE = (
-    ".ictlens{border-collapse:collapse;margin:.4em 0 1.2em;font-variant-numeric:tabular-nums}"
-    ".ictlens caption{text-align:left;font-weight:600;padding:.3em 0;caption-side:top}"
-    ".ictlens th,.ictlens td{padding:.25em .7em;text-align:right;white-space:nowrap;border-bottom:1px solid #8884}"
-    ".ictlens th:first-child,.ictlens td:first-child{text-align:left}"
-    ".ictlens.prose th,.ictlens.prose td{text-align:left;white-space:pre-wrap;vertical-align:top}"
-)
+from ictlens.core.templating import render
 
 
 @dataclass(frozen=True)
@@ -37,12 +31,7 @@ class Table:
         cells = ([escape(cell, quote=False).replace("|", "\\|") for cell in line] for line in lines)
         return "\n".join([f"**{escape(self.title, quote=False)}**", "", *(f"| {' | '.join(line)} |" for line in cells)])
 
-    def html(self) -> str:
-        def line(tag: str, cells: Sequence[str]) -> str:
-            return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-        return (
-            f'<div style="overflow-x:auto"><table class="ictlens{" prose" * self.prose}">'
-            f"<caption>{escape(self.title)}</caption><thead>{line('th', self.header)}</thead>"
-            f"<tbody>{''.join(line('td', row) for row in self.rows)}</tbody></table></div>"
-        )
+def notebook_html(tables: Sequence[Table], remarks: Sequence[str] = ()) -> str:
+    """Tables and the lines under them, as a notebook shows them."""
+    return render("notebook_tables.html", tables=tables, remarks=remarks)

@@ -26,6 +26,12 @@ _TEST = {
     "skimage:chelsea.png": {"cat": (0, 0, 400, 300)},
 }
 _UNSURE = {"skimage:camera.png": {"tree", "flag"}, "skimage:astronaut.png": {"rocket"}}
+_ASKED = {
+    "motorcycle_left": (("bench", "box", "shelf", "motorcycle"), ("person", "car", "dog", "ladder")),
+    "camera": (("tripod", "building", "camera", "person"), ("dog", "hat", "umbrella", "bench")),
+    "coffee": (("spoon", "saucer", "table", "cup"), ("fork", "knife", "teapot", "cookie")),
+    "astronaut": (("helmet", "flag", "rocket", "person"), ("chair", "window", "laptop", "clock")),
+}
 
 
 def demo_photos() -> tuple[list[Photo], list[Photo]]:
@@ -50,3 +56,14 @@ def sample_photos() -> dict[str, Photo]:
     """
     named = {photo.image.stem: photo for part in demo_photos() for photo in part}
     return {"coffee": named["coffee"], **named}
+
+
+def demo_objects() -> list[tuple[Path, str, bool]]:
+    """Objects to ask the demo's photos about, and whether each is there. Half are, and the others would fit in."""
+    photos = sample_photos()
+    return [
+        (photos[photo].image, name, there)
+        for photo, sides in _ASKED.items()
+        for names, there in zip(sides, (True, False), strict=True)
+        for name in names
+    ]

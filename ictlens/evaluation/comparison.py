@@ -13,7 +13,7 @@ from torch import Tensor
 from ictlens.analysis.similarity import FEWEST_ROWS, best_pairing, cka, rotation
 from ictlens.core.errors import InputError
 from ictlens.core.heads import Head
-from ictlens.core.tables import STYLE, Table
+from ictlens.core.tables import Table, notebook_html
 from ictlens.methods.ict.fit import ICT
 from ictlens.methods.ict.levels import LEVELS
 
@@ -95,7 +95,7 @@ class Comparison:
         return "\n\n".join(map(repr, self.pairs))
 
     def _repr_html_(self) -> str:
-        return f"<style>{STYLE}</style>" + "".join(pair.table().html() for pair in self.pairs)
+        return notebook_html([pair.table() for pair in self.pairs])
 
 
 def compare(*fits: ICT | str | os.PathLike[str], names: Sequence[str] | None = None, seed: int = 0) -> Comparison:

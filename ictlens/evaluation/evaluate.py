@@ -22,7 +22,7 @@ from ictlens.evaluation.results import Results
 from ictlens.evaluation.rows import Row
 from ictlens.evaluation.scoring import Entrant, earlier_entrants, score_all
 from ictlens.evaluation.selection import select
-from ictlens.evaluation.side_by_side import write_page, write_sheet
+from ictlens.evaluation.side_by_side import write_replies, write_sheet
 from ictlens.methods.choosing import Fit, resolve
 from ictlens.methods.method import Method
 from ictlens.models.hooked import HookedLVLM
@@ -117,9 +117,9 @@ def evaluate(
                 if folder.path:
                     write_sheet(folder.sheet(name), items, texts)
                 if folder.path and not items[0].scorer.headline:
-                    write_page(page := folder.page(name), items, texts)
+                    write_replies(page := folder.page(name), items, texts)
                     remarks.append(f"{name}: the replies stand side by side in {page}.")
-            return Results(rows, remarks, replies, folder.settings)
+            return Results(rows, remarks, replies, folder.settings, folder.path)
 
         return from_main(report)
 

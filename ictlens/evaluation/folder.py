@@ -4,6 +4,7 @@ results.json                          a row per benchmark and method
 BENCHMARK.csv                         the last run's replies, for a spreadsheet
 BENCHMARK.html                        the same beside the photos, for replies that no scorer judges
 settings.json                         what all its answers share
+photo-folders.json                    where the photos were, for reports
 answers/BENCHMARK/_questions.jsonl    what was asked
 answers/BENCHMARK/METHOD.jsonl        a line of settings, then a line per answer
 
@@ -41,6 +42,7 @@ from ictlens.evaluation.folder_files import (
     inputs_of,
     settings_kind,
 )
+from ictlens.evaluation.photo_folders import record_photo_folders
 from ictlens.evaluation.results import Results
 from ictlens.evaluation.rows import Row
 from ictlens.models.identity import format_1_checksum
@@ -63,6 +65,7 @@ class Folder:
         """`benchmarks` are those that will be scored into it. A "reproduction" keeps only its settings here."""
         self.path, self._holds = path if is_main() else None, holds
         self._inputs = inputs_of(benchmarks) if self.path else set()
+        self._photos = [item.image for items in benchmarks.values() for item in items]
         self.settings: dict[str, Any] = {}
         self.vouched = True
         """False while the folder is of format 1, whose hash may have missed what this model differs in."""
@@ -150,6 +153,8 @@ class Folder:
             )
         for file, (kind, data) in self._unwritten.items():
             kind.write(file, data)
+        if self.path and self._photos:
+            record_photo_folders(self.path, self._photos)
 
     def sheet(self, benchmark: str) -> Path:
         """Where a benchmark's CSV file goes, checked again because a file may have come during the run."""

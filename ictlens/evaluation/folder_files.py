@@ -13,6 +13,7 @@ from ictlens.core.processes import is_main
 from ictlens.tasks.base import Item
 
 QUESTIONS_NAME = "_questions.jsonl"
+PHOTO_FOLDERS_NAME = "photo-folders.json"
 MARK = "ictlens"
 """The key in settings.json that says what the folder holds: "results" or "reproduction"."""
 
@@ -51,6 +52,7 @@ def _is_sheet(path: Path) -> bool:
 RESULTS = Kind("a table of results", _is_results)
 QUESTIONS = Kind("a record of questions", lambda path: first_row(path).keys() >= {"question_id", "image", "sha256"})
 ANSWERS = Kind("an answer file", _is_answers)
+PHOTO_FOLDERS = Kind("a list of photo folders", lambda path: json_document(path)[MARK] == "photo folders")
 SHEET = Kind("a sheet of replies", _is_sheet)
 REPLIES_PAGE = page_kind("a page of replies", ".*: the replies side by side")
 
@@ -81,6 +83,7 @@ def check_results_folder(
     inputs, patterns, names = [*inputs, *inputs_of(benchmarks)], [name.lower() for name in methods], set[str]()
     settings_kind("results").check(folder / "settings.json", inputs)
     RESULTS.check(folder / "results.json", inputs)
+    PHOTO_FOLDERS.check(folder / PHOTO_FOLDERS_NAME, inputs)
     LOCK.check(folder / LOCK_NAME, inputs)
     for benchmark, items in benchmarks.items():
         name, answers = file_name(benchmark), answers_folder(folder, benchmark)

@@ -13,10 +13,10 @@ lazy import pandas as pd
 from ictlens.core.errors import InputError
 from ictlens.core.records import read_json
 from ictlens.core.shipped import or_shipped
-from ictlens.core.tables import STYLE, Table
+from ictlens.core.tables import Table, notebook_html
+from ictlens.evaluation.findings import best_settings, is_tested, standing
 from ictlens.evaluation.rows import BASELINES, Group, Row, cell, comparable, lead_metric, method_label
 from ictlens.methods.ict.old_results import upgraded
-from ictlens.tasks.metric import Metric
 
 _NEEDED = {"benchmark", "method", "n"}
 
@@ -32,6 +32,8 @@ class Results:
     """Each reply, by (benchmark, method) and then by question id; of the first seed, if sampled."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """What all its answers share, such as the model, as in a results folder's settings.json. Empty if unknown."""
+    folder: Path | None = field(default=None, compare=False)
+    """The folder that they were read from or written to, where a report finds the answers and the photos."""
 
     def __post_init__(self) -> None:
         given = (line for note in self.notes for line in note.splitlines())
@@ -46,7 +48,9 @@ class Results:
             isinstance(rows, list) and rows and all(isinstance(row, dict) and row.keys() >= _NEEDED for row in rows)
         ):
             raise InputError(f"{file}: not results of ictlens, which are rows with {', '.join(sorted(_NEEDED))}")
-        return cls([upgraded(row) for row in rows], settings=_settings(file.with_name("settings.json")))
+        return cls(
+            [upgraded(row) for row in rows], settings=_settings(file.with_name("settings.json")), folder=file.parent
+        )
 
     def only(self, *, benchmarks: Collection[str] | None = None, methods: Collection[str] | None = None) -> Results:
         """The rows of these benchmarks and methods, without the notes that only other rows have."""
@@ -81,33 +85,26 @@ class Results:
         """
         sentences = []
         for group in comparable(self.rows):
-            for row in group.rows:
-                metric = lead_metric(row)
-                if not metric or row["method"] in BASELINES.values() or row.get("control") or row.get("swept"):
-                    continue
-                claims = [
-                    f"{_comparison(metric, row[f'{gap}_low'], row[f'{gap}_high'])} {group.label(baseline)}"
-                    for suffix, baseline in BASELINES.items()
-                    if f"{(gap := f'{metric.name}_{suffix}')}_low" in row
-                ]
-                if claims:
+            for row in filter(is_tested, group.rows):
+                claims = [f"{words} {group.label(baseline)}" for baseline, words in standing(row).items()]
+                if claims and (metric := lead_metric(row)):
                     sentences.append(f"{group.title}: {row['method']}'s {metric.label} is {', and '.join(claims)}.")
         return sentences
 
-    def _remarks(self) -> list[str]:
+    def remarks(self) -> list[str]:
+        """The lines under the tables: verdicts, a sweep's best setting, and caveats."""
         has_intervals = any(name.endswith("_low") for row in self.rows for name in row)
         legend = ["Brackets: 95% intervals, by a paired bootstrap over photos."] if has_intervals else []
-        return [*self.verdicts(), *self.notes, *legend]
+        return [*self.verdicts(), *best_settings(self.rows), *self.notes, *legend]
 
     def __repr__(self) -> str:
-        return "\n\n".join([*map(str, self.tables()), "\n".join(self._remarks())]).rstrip()
+        return "\n\n".join([*map(str, self.tables()), "\n".join(self.remarks())]).rstrip()
 
     def markdown(self) -> str:
-        return "\n\n".join([*(table.markdown() for table in self.tables()), *map(escape, self._remarks())])
+        return "\n\n".join([*(table.markdown() for table in self.tables()), *map(escape, self.remarks())])
 
     def _repr_html_(self) -> str:
-        remarks = "<br>".join(map(escape, self._remarks()))
-        return f"<style>{STYLE}</style>{''.join(table.html() for table in self.tables())}<p>{remarks}</p>"
+        return notebook_html(self.tables(), self.remarks())
 
 
 def _notes_of(rows: Iterable[Row]) -> list[str]:
@@ -120,15 +117,6 @@ def _settings(file: Path) -> dict[str, Any]:
         if isinstance(settings := read_json(file), dict) and type(settings.get("format")) is int:
             return settings
     return {}
-
-
-def _comparison(metric: Metric, low: float, high: float) -> str:
-    """In words, a difference whose interval runs from `low` to `high`."""
-    if not (low > 0 or high < 0):
-        return "not distinguishable from"
-    if metric.better is None:
-        return "above" if low > 0 else "below"
-    return "better than" if (low > 0) == (metric.better == "higher") else "worse than"
 
 
 def _table(group: Group) -> Table:

@@ -8,6 +8,8 @@ from ictlens.core.photo_ids import ImageId, PhotoSet
 from ictlens.data.photos import identify
 from ictlens.tasks.base import Item
 
+FLATTERED = "kept, which flatters the result"
+
 
 def select(
     benchmarks: Mapping[str, list[Item]], seen: PhotoSet, disjoint: bool, limit: int | None
@@ -40,5 +42,5 @@ def select(
 
 def overlap_note(benchmark: str, count: int, *, left_out: bool) -> str:
     """The note under a table that says how many fitted photos were left out, or kept."""
-    fate = "left out" if left_out else "kept, which flatters the result"
+    fate = "left out" if left_out else FLATTERED
     return f"{benchmark}: {count} photos that the steering was fitted or tuned on were {fate}."

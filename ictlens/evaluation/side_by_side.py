@@ -3,13 +3,14 @@
 import csv
 import io
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 
+from ictlens.core.album import Thumbnail
 from ictlens.core.files import write_bytes
-from ictlens.core.images import open_image
-from ictlens.core.page import Page
+from ictlens.core.page import write_page
 from ictlens.core.records import field_name
-from ictlens.core.tables import Table
+from ictlens.evaluation.folder_files import REPLIES_PAGE
 from ictlens.tasks.base import Item
 
 type Replies = Mapping[str, Mapping[int | str, str]]
@@ -37,13 +38,8 @@ def _inert(cell: str) -> str:
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
-def write_page(path: Path, items: Sequence[Item], replies: Replies) -> None:
+def write_replies(path: Path, items: Sequence[Item], replies: Replies) -> None:
     """An HTML page with each photo, its questions and every method's replies, for replies that no scorer judges."""
-    page, shown = Page(f"{items[0].benchmark}: the replies side by side"), None
-    page.text("No judge has rated these replies.")
-    for item in items:
-        if item.image != shown:
-            page.pictures([(open_image(item.image), item.image.name)], side=360)
-            shown = item.image
-        page.table(Table(item.text, list(replies), [[each[item.id] for each in replies.values()]], prose=True))
-    page.save(path)
+    photos = [(Thumbnail.of(image), list(asked)) for image, asked in groupby(items, lambda item: item.image)]
+    title = f"{items[0].benchmark}: the replies side by side"
+    write_page(path, REPLIES_PAGE, "replies.html", title=title, photos=photos, replies=replies)

@@ -25,7 +25,7 @@ def sweep(
 ) -> Results:
     """A row for every setting of a method, beside plain decoding and the yes-bias, from each answer's first token.
 
-    A setting that is picked from these rows is flattered by them, so report it on other photos.
+    Printing the results names the best setting. It is flattered by being picked here, so report it on other photos.
 
     Args:
         model: The model, with no hooks on it.

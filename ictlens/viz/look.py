@@ -9,6 +9,7 @@ import plotly.graph_objects as go
 from PIL import Image
 
 from ictlens.core.images import data_uri, shrunk
+from ictlens.viz.notebook import Figure
 
 SERIES = (
     "#0072B2",
@@ -94,7 +95,10 @@ def finish(figure: go.Figure, title: str, subtitle: str, *, height: int) -> go.F
         else:
             lines += wrap(note, _LINE, break_on_hyphens=False, max_lines=3, placeholder="…")
     more = 17 * max(0, len(lines) - 1)
+    figure.__class__ = Figure  # in place, since callers go on with their own reference
     return figure.update_layout(
+        meta={"about": subtitle},
+        modebar_remove=["sendChartToCloud"],
         template="none",
         title={
             "text": text(title),

@@ -1,135 +1,177 @@
-"""A fit, results of any methods, or a comparison, as one HTML file that opens with no network and no Python."""
+"""A fit, results of any methods, or a sweep, as one HTML file that opens with no network and no Python."""
 
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import plotly.graph_objects as go
 
 from ictlens import viz
+from ictlens.core.album import Album, Folders
 from ictlens.core.errors import InputError
-from ictlens.core.page import Page, page_kind
-from ictlens.core.records import read_records
+from ictlens.core.page import page_kind, write_page
 from ictlens.core.tables import Table
 from ictlens.evaluation.belonging import require_made_with, with_caveats
-from ictlens.evaluation.comparison import Comparison
-from ictlens.evaluation.folder_files import ANSWERS, QUESTIONS, QUESTIONS_NAME
-from ictlens.evaluation.results import Results, cell
+from ictlens.evaluation.disagreements import disagreements
+from ictlens.evaluation.findings import best_settings, finding, is_tested, points_of
+from ictlens.evaluation.photo_folders import photo_folders
+from ictlens.evaluation.results import Results
+from ictlens.evaluation.rows import BASELINES, Group, cell, comparable, lead_metric
+from ictlens.evaluation.selection import FLATTERED
 from ictlens.methods.ict.fit import ICT
-from ictlens.tasks.replies import to_answer
 from ictlens.viz.grids import SHOWN
 
 type _Path = str | os.PathLike[str]
 
 REPORT = page_kind("a report", "(?:ICT on|Results of) .*")
-COMPARISON = page_kind("a comparison page", "Shift vectors of .*")
 SWEEP_PAGE = page_kind("a sweep's page", "Sweep")
 
-_EXAMPLES = 8
-_MOST_METHODS = 12  # more than these are a sweep, whose rows the curves show
-_MATCHES = 10
 
+def write_report(
+    out: _Path, steering: ICT | Results | _Path | None, *results: Results | _Path, images: Folders = None
+) -> None:
+    """Write the page for a fit and any number of results, with every question on which their methods differ.
 
-def write_report(out: _Path, steering: ICT | Results | _Path | None, *results: Results | _Path) -> None:
-    """Write the page for a fit (or steering file) and any number of results (or their folders).
-
-    For methods that use no fit, leave it out or give None.
-
-    A folder also gives examples: the questions on which its methods differ most. `out` must be a new file,
-    or an earlier report. Results of another fit or model are refused.
+    Args:
+        out: A new file, or an earlier report.
+        steering: A fit, or its file. For methods that use no fit, leave it out or give None.
+        results: Results, their folders, or their results.json files. Those of another fit or model are refused.
+        images: A folder of the photos, or several, if they are no longer where they were evaluated. Photos are
+            matched by their bytes, and one that is not found is shown by its name.
     """
     REPORT.check(Path(out), [each for each in (steering, *results) if isinstance(each, str | os.PathLike)])
-    if isinstance(steering, Results) or (
-        isinstance(steering, str | os.PathLike) and Path(steering, "answers").is_dir()
-    ):
+    if isinstance(steering, Results) or (isinstance(steering, str | os.PathLike) and _holds_results(Path(steering))):
         results = (steering, *results)
         steering = None
     if not (steering or results):
         raise InputError("a report needs steering, results or both (--steering, --results)")
     fit, loaded = ICT.given(steering) if steering else None, []
     for given in results:
-        folder = None if isinstance(given, Results) else Path(given).parent if Path(given).is_file() else Path(given)
         each = given if isinstance(given, Results) else Results.load(given)
         if fit:
-            require_made_with(each, fit, f"the results in {folder}" if folder else "the results")
-        loaded.append((with_caveats(each, fit, folder) if fit and folder else each, folder))
-    models = [each.settings.get("model") or each.rows[0].get("model", "an unnamed model") for each, _ in loaded]
-    page = Page(f"ICT on {fit.model.name}" if fit else f"Results of {' and '.join(dict.fromkeys(models))}")
-    if fit:
-        page.verbatim(repr(fit))
-    for (each, folder), model in zip(loaded, models, strict=True):
-        page.heading((f"Results: {folder.name}" if folder else "Results") + f" ({model})" * (len(set(models)) > 1))
-        _results(page, each)
-        for table in _examples(folder) if folder else ():
-            page.table(table)
-    if fit:
-        _heads(page, fit)
-    page.save(Path(out), REPORT)
-
-
-def _heads(page: Page, ict: ICT) -> None:
-    page.heading("Heads")
-    for show in SHOWN:
-        page.figure(viz.head_heatmap(ict, show=show))
-    page.figure(viz.head_activations(ict, ict.object.top_heads(1)[0]))
-    trials = ict.tuning.trials
-    if trials:
-        page.heading("Tuning")
-        rows = [
-            [f"{row['alpha']:g}", str(row["top_k"]), *(cell(row, name) for name in ("accuracy", "auroc", "yes_ratio"))]
-            for row in trials
-        ]
-        page.table(Table("Each setting on the held-back photos", ["alpha", "K", "accuracy", "AUROC", "yes"], rows))
-
-
-def _results(page: Page, results: Results) -> None:
-    swept = dict.fromkeys(row["benchmark"] for row in results.rows if row.get("swept"))
-    for benchmark in swept:
-        page.figure(viz.sweep_curves(results, benchmark=benchmark))
-    for metric in () if swept else ("accuracy", "auroc", "chair_s"):
-        with suppress(InputError):  # these results have no such interval
-            page.figure(viz.method_gains(results, metric=metric))
-    if any("accuracy_plus" in row for row in results.rows):
-        page.figure(viz.mme_radar(results))
-    page.results(results)
-
-
-def _examples(folder: Path) -> Iterator[Table]:
-    for questions in sorted(filter(QUESTIONS.owns, folder.glob(f"answers/*/{QUESTIONS_NAME}"))):
-        files = sorted(filter(ANSWERS.owns, questions.parent.glob("*.jsonl")))
-        if not 0 < len(files) <= _MOST_METHODS:
-            continue
-        replies = [{row.get("question_id"): to_answer(row).text for row in read_records(file)[1:]} for file in files]
-        rows = [
-            [f"{row.get('image')}\n{row.get('text')}", str(row.fields.get("label", ""))]
-            + [each.get(row.get("question_id"), "") for each in replies]
-            for row in read_records(questions)
-        ]
-        rows.sort(key=lambda row: -len({reply.lower().rstrip(".") for reply in row[2:]}))
-        title = f"{questions.parent.name}: where the methods differ most"
-        yield Table(title, ["question", "truth", *(file.stem for file in files)], rows[:_EXAMPLES], prose=True)
-
-
-def write_comparison(out: _Path, comparison: Comparison) -> None:
-    """Write the page for what `compare` returned. `out` must be a new file, or an earlier comparison."""
-    COMPARISON.check(Path(out))
-    page = Page(f"Shift vectors of {' and '.join(comparison.fits)}")
-    page.text("Two models' heads share no basis, so every measure stands beside what chance alone gives.")
-    for index, pair in enumerate(comparison.pairs):
-        page.table(pair.table())
-        if pair.cka is not None:
-            page.figure(viz.cka_heatmap(comparison, pair=index))
-            rows = [[str(first), str(second), f"{value:.3f}"] for first, second, value in pair.matches[:_MATCHES]]
-            page.table(Table("The closest pairs of heads", [*pair.names, "CKA"], rows))
-    page.figure(viz.depth_curves(comparison))
-    page.figure(viz.shift_map(comparison))
-    page.figure(viz.shift_map(comparison, method="pca"))
-    page.save(Path(out), COMPARISON)
+            require_made_with(each, fit, "the results" if each is given else f"the results in {given}")
+        loaded.append(with_caveats(each, fit, each.folder) if fit and each.folder else each)
+    album = Album(images, [folder for each in loaded if each.folder for folder in photo_folders(each.folder)])
+    runs = [_run(each, album) for each in loaded]
+    models = " and ".join(dict.fromkeys(run["model"] for run in runs))
+    groups = [group for each in loaded for group in comparable(each.rows)]
+    write_page(
+        Path(out),
+        REPORT,
+        "report.html",
+        title=f"ICT on {fit.model.name}" if fit else f"Results of {models}",
+        finding=finding(groups) if groups else None,
+        warnings=_warnings(loaded),
+        runs=runs,
+        photos=_photos(runs),
+        fit=fit and _fit(fit),
+    )
 
 
 def write_sweep(out: _Path, results: Results) -> None:
-    """Write the curves and the table of what `sweep` returned."""
-    page = Page("Sweep")
-    for benchmark in dict.fromkeys(row["benchmark"] for row in results.rows):
-        page.figure(viz.sweep_curves(results, benchmark=benchmark))
-    page.results(results)
-    page.save(Path(out), SWEEP_PAGE)
+    """Write the best setting, the curves and the table of each benchmark that was swept."""
+    swept = results.only(benchmarks={row["benchmark"] for row in results.rows if row.get("swept")})
+    values = {"findings": best_settings(swept.rows), "warnings": _warnings([swept]), "run": _run(swept, None)}
+    write_page(Path(out), SWEEP_PAGE, "sweep.html", title="Sweep", **values)
+
+
+def benchmarks_of(results: Results) -> list[dict[str, Any]]:
+    """What templates/scores.html needs to show each table with its own caveats."""
+    groups = comparable(results.rows)
+    return [
+        {
+            "group": group,
+            "table": table,
+            "lead": lead_metric(group.rows[0]),
+            "has_intervals": any(name.endswith("_low") for row in group.rows for name in row),
+            "caveats": _caveats(results, group),
+        }
+        for group, table in zip(groups, results.tables(), strict=True)
+    ]
+
+
+def _holds_results(path: Path) -> bool:
+    return path.is_dir() or path.suffix.lower() == ".json"
+
+
+def _warnings(results: Sequence[Results]) -> list[str]:
+    """The caveats without which a finding would mislead."""
+    return list(dict.fromkeys(note for each in results for note in each.notes if FLATTERED in note))
+
+
+def _caveats(results: Results, group: Group) -> list[str]:
+    """The notes on one table. One that holds for only some of its rows names them."""
+    of_rows = Results(results.rows).notes
+    others = tuple(f"{row['benchmark']}: " for row in results.rows if row["benchmark"] != group.benchmark)
+    found = [note for note in results.notes if note not in of_rows and not note.startswith(others)]
+    for note in Results(group.rows).notes:
+        methods = [row["method"] for row in group.rows if note in str(row.get("notes")).splitlines()]
+        found.append(note if len(methods) == len(group.rows) else f"For {', '.join(methods)}: {note}")
+    return found
+
+
+def _run(results: Results, album: Album | None) -> dict[str, Any]:
+    """One set of results. Without an album, its answers are left out."""
+    benchmarks, drawn = benchmarks_of(results), set[str]()
+    for each in benchmarks:
+        group, swept = each["group"], points_of(each["group"])
+        each["findings"] = [finding([group])] * any(map(is_tested, group.rows)) + best_settings(group.rows)
+        each["curves"] = None
+        if swept and group.benchmark not in drawn:
+            each["curves"] = viz.sweep_curves(results, benchmark=group.benchmark)
+            drawn.add(group.benchmark)
+        each["differing"] = _differing(results.folder, group, album) if album and results.folder else None
+    return {
+        "name": results.folder.resolve().name if results.folder else "",
+        "model": results.settings.get("model") or results.rows[0].get("model", "an unnamed model"),
+        "benchmarks": benchmarks,
+        "figures": list(_figures(results)),
+    }
+
+
+def _figures(results: Results) -> Iterator[go.Figure]:
+    """Each lead metric, and AUROC, against the baselines."""
+    unswept = replace(results, rows=[row for row in results.rows if not row.get("swept")])
+    leads = dict.fromkeys(metric.name for row in unswept.rows if is_tested(row) and (metric := lead_metric(row)))
+    wanted = [(metric, against) for metric in leads for against in BASELINES.values()]
+    for metric, against in dict.fromkeys([*wanted, ("auroc", "plain")] if leads else []):
+        with suppress(InputError):  # these results have no such interval
+            yield viz.method_gains(unswept, metric=metric, against=against)
+    if any("accuracy_plus" in row for row in unswept.rows):
+        yield viz.mme_radar(unswept)
+
+
+def _differing(folder: Path, group: Group, album: Album) -> dict[str, Any] | None:
+    found = disagreements(folder, group)
+    if found is None:
+        return None
+    methods = list(found[0].replies) if found else [""]
+    cards = [
+        {"question": each, "changes": each.changes(methods[0]), "photo": album.thumbnail(each.image, each.digest)}
+        for each in found
+    ]
+    counts = Counter(pair for each in found for pair in each.changes(methods[0]).items())
+    return {"cards": cards, "reference": methods[0], "methods": methods[1:], "counts": counts}
+
+
+def _photos(runs: Sequence[dict[str, Any]]) -> dict[str, str]:
+    """Each photo once, by its digest."""
+    lists = [each["differing"]["cards"] for run in runs for each in run["benchmarks"] if each["differing"]]
+    return {card["question"].digest: card["photo"].source for cards in lists for card in cards if card["photo"]}
+
+
+def _fit(fit: ICT) -> dict[str, Any]:
+    rows = [
+        [f"{row['alpha']:g}", str(row["top_k"]), *(cell(row, name) for name in ("accuracy", "auroc", "yes_ratio"))]
+        for row in fit.tuning.trials
+    ]
+    figures = [viz.head_heatmap(fit, show=show) for show in SHOWN]
+    return {
+        "steering": fit,
+        "figures": [*figures, viz.head_activations(fit, fit.object.top_heads(1)[0])],
+        "tuning": Table("Each setting on the held-back photos", ["alpha", "K", "accuracy", "AUROC", "yes"], rows),
+    }

@@ -1,0 +1,144 @@
+"""The questions of a results folder on which its methods differ."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ictlens.core.answers import Answer, parse_answer
+from ictlens.core.records import Record, read_records
+from ictlens.evaluation.controls import cross_fitted
+from ictlens.evaluation.findings import PLAIN, best_rows, points_of
+from ictlens.evaluation.folder_files import ANSWERS, QUESTIONS, QUESTIONS_NAME, answers_folder
+from ictlens.evaluation.rows import Group
+from ictlens.tasks.choice_replies import parse_choice
+from ictlens.tasks.mme import MMEScorer
+from ictlens.tasks.replies import to_answer
+from ictlens.tasks.yesno import as_label
+
+type Window = tuple[float, float, float, float]
+"""x0, y0, x1, y1, as shares of the photo."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One method's answer to one question."""
+
+    text: str
+    meaning: object
+    """What the scorer reads in it. Replies that mean the same do not differ."""
+    right: bool | None
+    """None if the question has no one right answer."""
+    window: Window | None
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    """A question, and the replies to it by method."""
+
+    image: str
+    digest: str
+    text: str
+    options: Sequence[str]
+    truth: str | None
+    replies: Mapping[str, Reply]
+
+    def sides(self) -> list[tuple[Reply, list[str]]]:
+        """Each different reply, and the methods that gave it."""
+        found: dict[object, tuple[Reply, list[str]]] = {}
+        for method, reply in self.replies.items():
+            found.setdefault(reply.meaning, (reply, []))[1].append(method)
+        return list(found.values())
+
+    def windows(self) -> dict[Window, list[str]]:
+        """Each part of the photo that was looked at again, and by which methods."""
+        found: dict[Window, list[str]] = {}
+        for method, reply in self.replies.items():
+            if reply.window:
+                found.setdefault(reply.window, []).append(method)
+        return found
+
+    def changes(self, reference: str) -> dict[str, str]:
+        """Each method that differs from `reference`, and whether it `fixes`, `breaks` or only `changes` the reply."""
+        before = self.replies[reference]
+        return {
+            method: "fixes" if reply.right else "breaks" if before.right else "changes"
+            for method, reply in self.replies.items()
+            if reply.meaning != before.meaning
+        }
+
+
+def disagreements(folder: Path, group: Group) -> list[Disagreement] | None:
+    """All of a benchmark's, in the order asked. None if the folder does not hold two of the group's methods.
+
+    Of a sweep, only the best setting takes part. A sampled method takes part once for each seed.
+    """
+    file = answers_folder(folder, group.benchmark) / QUESTIONS_NAME
+    if not QUESTIONS.owns(file):
+        return None
+    questions = read_records(file)
+    stored = _stored(file.parent, group, questions)
+    if len(stored) < 2:
+        return None
+    strict = any("accuracy_plus" in row for row in group.rows)
+    found = []
+    for index, row in enumerate(questions):
+        options = [str(each) for each in row.fields.get("options") or ()]
+        truth = row.fields.get("answer" if options else "label")
+        replies = {method: _reply(*each[index], options, truth, strict) for method, each in stored.items()}
+        if len({reply.meaning for reply in replies.values()}) > 1:
+            asked = row.text("image"), row.text("sha256"), str(row.get("text"))
+            found.append(Disagreement(*asked, options, None if truth is None else str(truth), replies))
+    return found
+
+
+def _reply(answer: Answer, window: Window | None, options: Sequence[str], truth: Any, strict: bool) -> Reply:
+    meaning: object
+    if options and truth is not None:
+        meaning = parse_choice(answer.text, options)
+    elif (truth := as_label(truth)) is not None:
+        meaning = (MMEScorer.parse if strict else parse_answer)(answer.text)
+    else:
+        meaning = answer.text.strip().rstrip(".").casefold()
+    return Reply(answer.text, meaning, None if truth is None else meaning == truth, window)
+
+
+def _stored(folder: Path, group: Group, questions: Sequence[Record]) -> dict[str, list[tuple[Answer, Window | None]]]:
+    """Each method's answers in the questions' order, plain's first."""
+    points, ids = points_of(group), [row.get("question_id") for row in questions]
+    methods = {
+        row["method"]: row for row in [*(row for row in group.rows if row not in points), *best_rows(points)[:1]]
+    }
+    files, found = sorted(folder.glob("*.jsonl")), dict[str, list[tuple[Answer, Window | None]]]()
+    for method in sorted(methods, key=lambda name: name != PLAIN):
+        if methods[method].get("cross_fitted"):  # its answers are worked out from plain's, and not stored
+            labels = [bool(as_label(row.fields.get("label"))) for row in questions]
+            plain, photos = [each for each, _ in found.get(PLAIN, [])], [row.text("sha256") for row in questions]
+            if derived := plain and cross_fitted(plain, labels, photos):
+                found[method] = [(each, None) for each in derived]
+            continue
+        for file in (file for file in files if file.stem.partition("#")[0] == method and ANSWERS.owns(file)):
+            rows = _answer_rows(file)
+            if all(key in rows for key in ids):
+                found[file.stem.replace("#", ", draw ")] = [(to_answer(rows[key]), _window(rows[key])) for key in ids]
+    return found
+
+
+def _answer_rows(file: Path) -> dict[int | str, Record]:
+    rows = {}
+    for number, line in enumerate(file.read_bytes().splitlines()[1:], 2):
+        with suppress(json.JSONDecodeError, UnicodeDecodeError):  # a run that is killed leaves half a line
+            row = Record.of(json.loads(line), f"{file}, row {number}")
+            rows[row.get("question_id")] = row
+    return rows
+
+
+def _window(row: Record) -> Window | None:
+    if (given := row.fields.get("window")) is None:
+        return None
+    if not (isinstance(given, list) and len(given) == 4):
+        raise row.error(f"a window is x0, y0, x1, y1, not {given!r}")
+    x0, y0, x1, y1 = (min(1.0, max(0.0, row.as_number("window", each))) for each in given)
+    return x0, y0, x1, y1
