@@ -83,7 +83,8 @@ def evaluate(
                 path.suffix(item.prompt(prompt))
         if steering:
             moved = f"; transferred from {steering.model.name}" * transfer
-            notes[name].append(f"Steering: {steering.setting}; prompt {prompt!r}{moved}.")
+            setting = "swept" if any(method.details.get("swept") for method in own) else steering.setting
+            notes[name].append(f"Steering: {setting}; prompt {prompt!r}{moved}.")
 
     folder = Folder(None if out is None else Path(out), benchmarks)
     settings = {"seed": seed, "steering": steering and steering.digest, "fit": steering and steering.fit_digest}

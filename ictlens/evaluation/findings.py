@@ -99,14 +99,15 @@ def finding(groups: Sequence[Group]) -> str:
 
 
 def tally(rows: Iterable[Row]) -> str:
-    """How one method's rows stand over their benchmarks, as it follows "it is"; empty if none has an interval."""
+    """How one method's rows stand over their benchmarks, to follow its name; empty if none has an interval."""
     standings, gains, losses = list(map(standing, rows)), list[str](), list[str]()
     for baseline in BASELINES.values():
         if words := [each[baseline] for each in standings if baseline in each]:
             noun = "" if gains else " benchmark" + "s" * (len(words) > 1)
-            gains.append(f"{BETTER} {baseline} on {words.count(BETTER) or 'none'} of {len(words)}{noun}")
-            losses += [f"{WORSE} {baseline} on {words.count(WORSE)}"] * (WORSE in words)
-    return ", and ".join(" and ".join(each) for each in (gains, losses) if each)
+            gains.append(f"{baseline} on {words.count(BETTER)} of {len(words)}{noun}")
+            losses += [f"{baseline} on {words.count(WORSE)}"] * (WORSE in words)
+    parts = {"beats": gains, "loses to": losses}
+    return ", but ".join(f"{verb} {' and '.join(each)}" for verb, each in parts.items() if each)
 
 
 def _scored(row: Row, group: Group) -> str:
@@ -139,9 +140,9 @@ def _on_several(rows: Sequence[Row], n_groups: int) -> str:
     if not any(BETTER in standing(row).values() for row in rows):
         return f"No method beats a baseline on any of the {n_groups} benchmarks{_losers(rows, None, ' on some')}."
     if len(wins) == 1:
-        return f"Here {leader} is {tally(rows)}."
+        return f"Here {leader} {tally(rows)}."
     alone = list(wins.values()).count(wins[leader]) == 1
-    who = f"{leader} wins most often: it is" if alone else f"none wins more often than {leader}, which is"
+    who = f"{leader} wins most often: it" if alone else f"none wins more often than {leader}, which"
     return f"Of {len(wins)} methods, {who} {tally(by_method[leader])}{_losers(rows, leader, ' on some')}."
 
 

@@ -33,14 +33,17 @@
     const margin = (layout.margin = { t: 30, b: 60, ...layout.margin, r: 12 });
     const height = stack(layout, (layout.height ?? 450) - margin.t - margin.b);
     margin.l = layout.polar ? (margin.r = 70) : Math.min(margin.l ?? 55, 55);
-    const above = { orientation: "h", y: 1 + margin.t / height, yanchor: "bottom" };
-    const named = data.filter((trace) => trace.name && trace.showlegend !== false && layout.showlegend !== false);
-    const lines = Math.max(...named.map((trace) => trace.name.length)) > 14 ? named.length : Math.ceil(named.length / 2);
-    layout.legend = { ...layout.legend, ...above, x: 0, xref: "container", xanchor: "left", maxheight: 400, tracegroupgap: 0 };
+    const top = { orientation: "h", yref: "container", y: 1, yanchor: "top", xref: "container" };
+    layout.legend = { ...layout.legend, ...top, x: 0, xanchor: "left", maxheight: 400, tracegroupgap: 0 };
     const bar = layout.coloraxis?.colorbar;
-    if (bar) Object.assign(bar, above, { title: { ...bar.title, side: "top" } });
-    margin.t += (bar ? 85 : 10) + 20 * lines;
-    layout.height = height + margin.t + margin.b;
+    if (bar) Object.assign(bar, top, { x: 0.5, len: 0.9, title: { ...bar.title, side: "top" } });
+    const named = data.filter((trace) => trace.name && trace.showlegend !== false && layout.showlegend !== false);
+    const inLine = named.some((trace) => trace.name.length > 14) ? 1 : 2;
+    layout.height = height + margin.t + margin.b + (bar ? 75 : 0) + 19 * Math.ceil(named.length / inLine);
+    layout.font = { ...layout.font, size: 11 };
+    for (const [key, axis] of Object.entries(layout)) {
+      if (key.startsWith("xaxis") && axis.title?.text) axis.title.text = axis.title.text.replace(/(.{20,}?) /g, "$1<br>");
+    }
     layout.dragmode = false; // a finger must scroll the page
   }
 

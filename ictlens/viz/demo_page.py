@@ -57,7 +57,7 @@ class Demo:
     def findings(self) -> list[str]:
         """What the held-out results say of the method that is explained, and of all."""
         own = tally(row for row in self.held_out.rows if row["method"] == METHOD)
-        return [f"ICT is {own}."] * bool(own) + [finding(comparable(self.held_out.rows))]
+        return [f"ICT {own}."] * bool(own) + [finding(comparable(self.held_out.rows))]
 
     def __str__(self) -> str:
         question, width = self.example.question, max(map(len, self.example.said)) + 1

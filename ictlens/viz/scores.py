@@ -39,7 +39,8 @@ def sweep_curves(results: Results, *, benchmark: str | None = None) -> go.Figure
     setting. By default, the first benchmark is drawn.
     """
     benchmark = benchmark or results.rows[0]["benchmark"]
-    rows = [row for row in results.rows if row["benchmark"] == benchmark and not row.get("control")]
+    rows = [row for row in results.rows if row["benchmark"] == benchmark]
+    rows = [row for row in rows if row["method"] in _BASELINE_DASHES or not row.get("control")]
     if not any(row.get("swept") for row in rows):
         rows = [{**row, "swept": row.get("swept_method") == row["method"]} for row in rows]
     groups = [group for group in comparable(rows) if any(row.get("swept") for row in group.rows)]

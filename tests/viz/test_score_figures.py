@@ -36,7 +36,7 @@ def test_a_sweep_of_ict_has_the_papers_labels():
 
 def test_a_sweep_of_any_method_has_a_line_per_value_of_its_other_settings():
     rows = [swept("mine", gain / 10, gain=gain, where=where) for gain in (3, 1) for where in ("last", "all")]
-    rows += [row("yes-bias", 0.6, cross_fitted=True), row("ict", 0.9, alpha=1, beta=1, top_k=2)]
+    rows += [row("yes-bias", 0.6, cross_fitted=True, control=True), row("ict", 0.9, alpha=1, beta=1, top_k=2)]
     assert first_panel(*rows, {**rows[0], "control": True}) == {
         "where = all": ((1, 3), (0.1, 0.3)),
         "where = last": ((1, 3), (0.1, 0.3)),
@@ -57,3 +57,9 @@ def test_a_ring_joins_categories_but_not_scorer_versions():
     ]
     rings = viz.mme_radar(Results([*rows, {**rows[0], "scorer_version": 2, "score": 80}])).data
     assert [ring.r for ring in rings] == [(90, 150, 90), (80, 80)]
+
+
+def test_the_axis_is_the_first_setting_that_varies_and_words_are_not_numbers():
+    assert first_panel(*(swept("mine", k / 10, gain=1, k=k) for k in (4, 2))) == {"gain = 1": ((2, 4), (0.2, 0.4))}
+    figure = viz.sweep_curves(Results([swept("mine", 0.1, where=where) for where in ("last", 7, "all")]))
+    assert (figure.layout.xaxis.type, figure.data[0].x) == ("category", ("7", "all", "last"))

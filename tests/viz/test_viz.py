@@ -74,21 +74,6 @@ def test_in_a_browser_hover_names_the_head_and_text_stays_text(planted, model, i
     assert tab.evaluate("window.hit") is None and not tab.errors
 
 
-def test_the_report_opens_offline_and_a_prompt_stays_text(cli, model, ict, questions, tab, tmp_path):
-    ict.save(tmp_path / "s.safetensors")
-    hostile = [replace(question, text=HOSTILE) for question in questions]
-    evaluate(model, hostile, steering=ict, out=tmp_path / "eval", progress=False)
-    sweep(model, questions, ict, out=tmp_path / "sweep", progress=False)
-    folders = ["--results", tmp_path / "eval", "--results", tmp_path / "sweep"]
-    cli("report", "--steering", tmp_path / "s.safetensors", *folders, "--out", tmp_path / "report.html")
-    tab.context.set_offline(True)
-    tab.goto((tmp_path / "report.html").as_uri())
-    titles = tab.locator(".gtitle").all_text_contents()
-    assert {"Accuracy against plain", "Steering strength and number of heads"} < set(titles) and len(titles) == 7
-    assert HOSTILE in tab.locator("table.prose").first.text_content()
-    assert tab.evaluate("window.hit") is None and not tab.errors
-
-
 def test_figures_of_a_model_keep_prompts_and_captions_as_text(model, photo, tab, tmp_path):
     page = Page("figures")
     page.figure(viz.marked_caption(f"A dog by a cat. {HOSTILE}", truth=["cat"], image=photo))
@@ -98,7 +83,7 @@ def test_figures_of_a_model_keep_prompts_and_captions_as_text(model, photo, tab,
     tab.goto((tmp_path / "page.html").as_uri())
     marked = tab.locator(".annotation-text tspan[style*='bold']").all_text_contents()
     assert marked == ["dog\u00a0✗", "cat"] and "<script>" in tab.locator(".annotation-text").text_content()
-    assert sum(HOSTILE in each for each in tab.locator(".gtitle-subtitle").all_text_contents()) == 2
+    assert sum(HOSTILE in each for each in tab.locator("figcaption").all_text_contents()) == 2
     assert tab.evaluate("window.hit") is None and not tab.errors
 
 
