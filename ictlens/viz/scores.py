@@ -86,7 +86,7 @@ def sweep_curves(results: Results, *, benchmark: str | None = None) -> go.Figure
 
 def _sweep_axis(values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     """The ends of a level line, and the axis. Numbers lie to scale, with ticks at those tried where there is room."""
-    tried = sorted(set(values), key=_order)
+    tried = [value for _, value in sorted(set(map(_order, values)))]
     if not all(type(value) in (int, float) for value in tried):
         return [tried[0], tried[-1]], {"type": "category", "categoryarray": list(map(text, tried))}
     low, high = (tried[0], tried[-1]) if len(tried) > 1 else (tried[0] - 1, tried[0] + 1)
