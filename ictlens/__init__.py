@@ -66,7 +66,8 @@ lazy from ictlens.tasks.sampling import build_questions
 lazy from ictlens.tasks.yesno import Question
 lazy from ictlens.viz.comparison_page import write_comparison
 lazy from ictlens.viz.explorer import explore
-lazy from ictlens.viz.report import write_report
+lazy from ictlens.viz.report import write_comparison, write_report
+lazy from ictlens.workflows.checking.checkup import Checkup, check_model
 
 __all__ = [
     "ICT",
@@ -74,6 +75,7 @@ __all__ = [
     "VCD",
     "Answers",
     "Check",
+    "Checkup",
     "Claim",
     "CocoBoxes",
     "Collected",
@@ -113,6 +115,7 @@ __all__ = [
     "ask",
     "build_questions",
     "causal_effects",
+    "check_model",
     "collect",
     "compare",
     "evaluate",

@@ -8,7 +8,7 @@ from io import StringIO, TextIOWrapper
 
 import typer
 
-from ictlens.cli import ask, compare, data, demo, eval, fit, questions, report, reproduce, score, sweep, transfer
+from ictlens.cli import ask, check, compare, data, demo, eval, fit, questions, report, reproduce, score, sweep, transfer
 from ictlens.core.errors import InputError
 from ictlens.core.processes import is_main
 from ictlens.core.version import __version__
@@ -23,6 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(demo.demo)
+app.command()(check.check)
 app.command()(ask.ask)
 app.command()(questions.questions)
 app.command()(fit.fit)

@@ -127,7 +127,7 @@ WRITERS = [
 
 def test_the_list_of_commands_that_write_is_complete():
     names = {command.name or command.callback.__name__ for command in app.registered_commands}
-    assert names - {"ask", "score"} == {name.split()[0] for name in WRITERS}
+    assert names - {"ask", "check", "score"} == {name.split()[0] for name in WRITERS}
 
 
 @pytest.mark.parametrize("name", WRITERS)

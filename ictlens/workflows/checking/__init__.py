@@ -1,0 +1,1 @@
+"""Testing a checkpoint on this machine before a long run."""
