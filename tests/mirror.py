@@ -13,7 +13,7 @@ from ictlens import build_questions
 from ictlens.core.files import digest
 from ictlens.data import download
 from ictlens.data.fetch import fetch
-from ictlens.data.sources import SUBSETS, Sources
+from ictlens.data.sources import REPOPE, SUBSETS, Sources
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -45,11 +45,13 @@ def serve(tmp_path, monkeypatch):
     server.log, server.faults, root = [], {}, f"http://127.0.0.1:{server.server_port}"
     server.files = {f"/val2014/{photo.image.name}": photo.image.read_bytes() for photo in coco}
     server.files["/annotations/annotations_trainval2014.zip"] = archive.getvalue()
-    server.sources = Sources(root, root, hashlib.sha256(archive.getvalue()).hexdigest(), {})
+    server.sources = Sources(root, root, hashlib.sha256(archive.getvalue()).hexdigest(), {}, root)
     for subset in SUBSETS:
         source, _, sampling = subset.split("_")
         questions = build_questions({"coco": coco[:8], "aokvqa": coco[6:9], "gqa": gqa}[source], sampling=sampling)
         rows = [question.row(question.image.name) for question in questions]
+        if subset in REPOPE:  # it drops some questions, and corrects some labels
+            rows = [rows[0] | {"label": "no"}, *rows[1:-1]]
         server.files[server.sources.questions(subset).removeprefix(root)] = json.dumps(rows).encode()
         server.sources.question_digests[subset] = digest([[row["image"], row["text"], row["label"]] for row in rows])
     options = {"gqa": tmp_path / "gqa" / "images", "fit_photos": 8, "sources": server.sources, "progress": False}

@@ -11,6 +11,7 @@ def opera(model, inputs, limit, shift=None, *, beams=5, candidates=5, scale=50.0
     """The reply, and the steps that were rolled back to. `model` must use eager attention."""
     n_prompt, ends = inputs["input_ids"].shape[1], oracle.ends(model)
     image = (inputs["input_ids"][0] == model.hf_model.config.image_token_id).nonzero()[:, 0]
+    counted = n_prompt - len(image) + 1  # the original holds the image as one id
 
     def logits_of(sequences):
         return torch.stack([oracle.next_logits(model, inputs, tokens, shift) for tokens in sequences])
@@ -60,12 +61,13 @@ def opera(model, inputs, limit, shift=None, *, beams=5, candidates=5, scale=50.0
             beam, token = divmod(index, logits.shape[1])
             sequence = [*state["sequences"][beam], token]
             if token in ends or step + 1 == limit:
-                following["finished"] += [(float(totals[index]) / len(sequence), sequence)] * (rank < beams)
+                length = counted + len([each for each in sequence if each not in ends])
+                following["finished"] += [(float(totals[index]) / length, sequence)] * (rank < beams)
             elif len(following["picks"]) < beams:
                 following["sequences"].append(sequence)
                 following["scores"].append(float(totals[index]))
                 following["picks"].append((beam, token))
         state = following
         best = state["finished"] = sorted(state["finished"], key=lambda entry: -entry[0])[:beams]
-        if step + 1 == limit or (len(best) == beams and state["scores"][0] / (step + 1) <= best[-1][0]):
+        if step + 1 == limit or (len(best) == beams and totals.max() / (counted + step + 1) <= best[-1][0]):
             return oracle.text(model, best[0][1]), rollbacks

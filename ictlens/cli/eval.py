@@ -42,8 +42,8 @@ def evaluate(
     open_questions: Annotated[
         Path | None, Option("--open", help="Open questions: the replies go side by side.")
     ] = None,
-    pope: Annotated[str | None, Option(help="POPE's hub copy, such as lmms-lab/POPE.")] = None,
-    mme: Annotated[str | None, Option(help="MME's folder, or its hub copy, such as lmms-lab/MME.")] = None,
+    pope: Annotated[str | None, Option(help="POPE's hub copy, such as lmms-lab-encoder/POPE.")] = None,
+    mme: Annotated[str | None, Option(help="MME's folder, or its hub copy, such as lmms-lab-encoder/MME.")] = None,
     mme_categories: Annotated[str, Option(help="all, paper, perception, cognition, or names with commas.")] = "all",
     mmmu: Annotated[list[str] | None, Option(help="A subject of MMMU, from its hub copy. May be repeated.")] = None,
     chair: Annotated[Path | None, Option(help="A COCO instances file: caption its photos and score CHAIR.")] = None,

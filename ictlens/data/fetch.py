@@ -1,4 +1,4 @@
-"""POPE's questions, the photos that they name, and other COCO photos to fit on."""
+"""POPE's and RePOPE's questions, the photos that they name, and other COCO photos to fit on."""
 
 import json
 import os
@@ -32,7 +32,7 @@ def fetch(
     out: str | os.PathLike[str],
     *,
     parts: Collection[str] = PARTS,
-    gqa: str | os.PathLike[str] = "lmms-lab/GQA",
+    gqa: str | os.PathLike[str] = "lmms-lab-encoder/GQA",
     fit_photos: int = 700,
     sources: Sources | None = None,
     progress: bool = True,

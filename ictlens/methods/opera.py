@@ -34,6 +34,9 @@ class OPERA:
     penalty: float = 1.0
     threshold: float = 15
     """How often one summary token must recur before a rollback; `math.inf` turns rollbacks off."""
+    count_prompt: bool = True
+    """Divide a finished beam's score by the length of prompt plus reply, in which the image is one token. False divides
+    by the reply's alone, as transformers 5 does, which favours long replies."""
 
     def __post_init__(self) -> None:
         if self.beams < 2 or self.candidates < 1:
@@ -53,7 +56,8 @@ class OPERA:
             for (key, branch), node, hidden in zip(group.items(), prompted.nodes, prompted.hidden, strict=True):
                 tree.rewind(size)
                 search = _Search(self, tree, branch.shift, span, len(node.seen))
-                tokens = search.run(node, hidden, path.vocabulary.ends, task.max_new_tokens)
+                counted = (len(node.seen) - int(is_image.sum()) + 1) * self.count_prompt
+                tokens = search.run(node, hidden, path.vocabulary.ends, task.max_new_tokens, counted)
                 answers[key] = Answer(path.vocabulary.reply(tokens))
         return answers
 
@@ -61,7 +65,7 @@ class OPERA:
 @register("opera")
 def opera() -> Method:
     """OPERA with its authors' settings."""
-    return Method("opera", decoders=(OPERA(),))
+    return Method("opera", decoders=(OPERA(),), version=2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,12 +105,15 @@ class _Search:
         self._rollbacks: Counter[int] = Counter()
         self._rejected: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
 
-    def run(self, node: Node, hidden: Float[Tensor, "d_model"], ends: frozenset[int], limit: int) -> Sequence[int]:
+    def run(
+        self, node: Node, hidden: Float[Tensor, "d_model"], ends: frozenset[int], limit: int, counted: int
+    ) -> Sequence[int]:
+        """The best reply. `counted` tokens of the prompt count towards the length of each."""
         tree, options = self._tree, self._options
         tips = _Tips([node], hidden[None], torch.ones(1, 0, device="cpu"), torch.zeros(1, device="cpu")).take(
             [0] * options.beams
         )
-        history = [_Snapshot(Beams.start(options.beams), tips, tree.size)]
+        history = [_Snapshot(Beams.start(options.beams, counted), tips, tree.size)]
         while True:
             now = history[-1]
             logits = tree.machine.logits(now.tips.hidden).cpu()

@@ -37,7 +37,7 @@ PRESETS = {
     "perception": PERCEPTION,
     "cognition": COGNITION,
 }
-HUB_COPY = "lmms-lab/MME"
+HUB_COPY = "lmms-lab-encoder/MME"
 
 
 class MMEScorer(YesNoScorer):

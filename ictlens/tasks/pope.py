@@ -13,7 +13,7 @@ from ictlens.data.photos import Photo, located
 from ictlens.tasks.question_files import id_of, image_of, unique_rows
 from ictlens.tasks.yesno import Question, label_of
 
-HUB_COPY = "lmms-lab/POPE"
+HUB_COPY = "lmms-lab-encoder/POPE"
 
 _OBJECT = re.compile(r"is there (?:an? |any )?(.+?) in (?:the|this) (?:iman?ge|picture|photo)\b", re.IGNORECASE)
 

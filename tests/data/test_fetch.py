@@ -10,7 +10,7 @@ import tiny
 import torch
 from layouts import write_hub_copy, write_mme
 
-from ictlens import ICT, InputError, load_coco
+from ictlens import ICT, InputError, Results, load_coco
 from ictlens.core.files import digest
 from ictlens.core.images import Box
 from ictlens.core.records import read_records
@@ -29,15 +29,15 @@ def test_it_fetches_just_what_is_named_and_other_photos_to_fit_on(site, tmp_path
     data = tmp_path / "data"
     fitted = {photo.image.name for photo in load_coco(data / "fit" / "instances.json", data / "fit" / "images")}
     assert [len(each) for each in (names(data / "pope"), names(data / "val2014"), names(data / "gqa"), fitted)] == [
-        9,
+        12,
         9,
         3,
         8,
     ]
     assert not fitted & names(data / "val2014")
-    assert len(site.log) == 9 + 9 + 1 + 8
+    assert len(site.log) == 12 + 9 + 1 + 8
     site.fetch()
-    assert len(site.log) == 27
+    assert len(site.log) == 30
 
 
 @pytest.mark.parametrize("faults", [["busy", "busy"], ["cut", "cut"], ["cut", "no ranges"], ["garbled"]], ids=str)
@@ -116,8 +116,17 @@ def test_gqa_comes_from_a_hub_copy(site, tmp_path):
 
 def test_the_digests_are_those_of_popes_files(shared):
     for subset, expected in Sources().question_digests.items():
-        rows = read_records(shared / "pope" / f"{subset}.json")
+        rows = read_records(shared / subset.split("_")[1] / f"{subset}.json")
         assert digest([[row.get(name) for name in ("image", "text", "label")] for row in rows]) == expected
+
+
+def test_repope_is_scored_beside_pope_as_a_benchmark_of_its_own(shared, cli, model_folder, tmp_path):
+    folder, names = shared / "coco_pope", ["coco_pope_random", "coco_repope_random"]
+    files = [word for name in names for word in ("--questions", folder / f"{name}.json")]
+    cli("eval", "--model", model_folder, "--images", folder / "images", *files, "--limit", 3, "--out", tmp_path / "out")
+    pope, repope = rows = Results.load(tmp_path / "out").rows
+    assert [row["benchmark"] for row in rows] == names
+    assert pope["n"] == 18 > repope["n"] and pope["truth"] != repope["truth"]
 
 
 def test_a_dry_run_lists_what_is_missing_and_writes_nothing(site, cli, tmp_path):
@@ -125,7 +134,9 @@ def test_a_dry_run_lists_what_is_missing_and_writes_nothing(site, cli, tmp_path)
     assert "run `ictlens data`" in cli(*command, status=2)
     site.fetch(parts=["pope"])
     lines = cli(*command, "--dry-run").splitlines()
-    assert [line.split()[0] for line in lines] == ["found"] * 6 + ["missing"] * 6 + ["needed"] * 2
+    assert [line.split()[0] for line in lines] == ["found"] * 6 + ["missing"] * 3 + ["found"] * 3 + ["missing"] * 3 + [
+        "needed"
+    ] * 2
     assert not (tmp_path / "out").exists()
 
 
@@ -143,6 +154,7 @@ def test_reproduce_runs_to_the_end_and_resumes(site, cli, tmp_path, monkeypatch,
     site.fetch()
     write_mme(tmp_path / "data" / "mme", PRESETS["paper"])
     monkeypatch.setattr("ictlens.workflows.reproduction.run.load_detector", lambda name, device: Central())
+    monkeypatch.setattr("ictlens.workflows.reproduction.paper.LATENCY_TOKENS", (1, 2, 3))
     if kind == "llava":
         tiny.save(tiny.build(kind), tmp_path / "model")
     else:
@@ -154,7 +166,18 @@ def test_reproduce_runs_to_the_end_and_resumes(site, cli, tmp_path, monkeypatch,
     command += ["--transfer-from", tmp_path / "other.safetensors", "--limit"]
 
     printed = cli(*command, 1)
-    assert printed.count("Table 1, ") == 9 and printed.count("Table 3, ") == 3 and printed.count("MME, ") == 2
+    assert printed.count("Table 1, ") == 12 and printed.count("Table 3, ") == 3 and printed.count("MME, ") == 2
+    assert "Table 1, coco_repope_random" in printed and ("87.3" in printed.partition("Table 1")[0]) == (kind == "llava")
+    asked = {
+        folder: read_records(tmp_path / "out" / folder / "answers" / "coco_pope_random" / "plain.jsonl")[1].text(
+            "prompt"
+        )
+        for folder in ("paper/pope", "paper/opera", "disjoint/pope")
+    }
+    endings = ["with one word." if kind == "llava" else "image?", "image?", "yes or no."]
+    assert all(map(str.endswith, asked.values(), endings, strict=True))
+    settings = [json.loads((tmp_path / "out" / folder / "settings.json").read_text()) for folder in asked]
+    assert len({each["provenance"]["exact"]["chat template"] for each in settings}) == (3 if kind == "llava" else 2)
     assert "90.11 / 90.03" in printed and "85.10 / 83.27" in printed and "5717 (x3.97)" in printed
     assert "Left out" not in printed and "is no result" in printed
     fitted, tested = (
@@ -169,3 +192,6 @@ def test_reproduce_runs_to_the_end_and_resumes(site, cli, tmp_path, monkeypatch,
     monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")  # no pass of the model is left to run
     assert cli(*command, 1) == printed
     assert "an earlier run had limit" in cli(*command, 2, status=2)
+    file = tmp_path / "out" / "settings.json"
+    file.write_text(json.dumps({key: each for key, each in json.loads(file.read_text()).items() if key != "wordings"}))
+    assert "whose prompts were not the baselines' own" in cli(*command, 1, status=2)

@@ -114,9 +114,19 @@ def test_opera_without_penalty_or_rollback_is_beam_search(file, ending):
     model = tiny.build("llava")
     with torch.no_grad():  # so that some beams end early
         model.W_U[:, 2] = ending * model.W_U[:, 50]
-    plain = OPERA(beams=3, candidates=model.cfg.d_vocab, penalty=0, threshold=math.inf)
+    plain = OPERA(beams=3, candidates=model.cfg.d_vocab, penalty=0, threshold=math.inf, count_prompt=False)
     for (_, index), text in replies(plain, model, file, 14).items():
         assert text == model.generate(PROMPTS[index], image=file, max_new_tokens=14, num_beams=3)
+
+
+def test_opera_counts_the_prompt_in_a_replys_length_and_so_ends_sooner(photo, file):
+    model, options = tiny.build("llava"), {"beams": 3, "candidates": 3}
+    with torch.no_grad():
+        model.W_U[:, 2] = 2 * model.W_U[:, 50]
+    found, longer = (replies(OPERA(**options, count_prompt=count), model, file, 10) for count in (True, False))
+    for index, prompt in enumerate(PROMPTS):
+        assert found[0, index] == opera(eager(model), oracle.inputs_for(model, prompt, photo), 10, **options)[0]
+    assert sum(map(len, found.values())) < sum(map(len, longer.values()))
 
 
 @pytest.mark.parametrize("vcd", [None, VCD()])

@@ -5,6 +5,7 @@ import json
 import shutil
 
 import pytest
+import sentencepiece
 import tiktoken
 import torch
 import transformers
@@ -15,6 +16,8 @@ from ictlens import HookedLVLM
 from ictlens.models.names import anywhere
 from ictlens.models.qwen_vl import checkpoint
 from ictlens.models.qwen_vl.processor import read_tokenizer
+from ictlens.tasks.yesno import PROMPTS
+from ictlens.workflows.reproduction import wordings
 
 QUESTION = "Is there a cat?"
 SYSTEM = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
@@ -70,6 +73,44 @@ def test_the_full_size_model_wraps_and_its_processor_gives_the_known_prompt(shar
     path = model.shared_prefix()
     assert [*path.prepare(photo)["input_ids"][0].tolist(), *path.suffix(QUESTION)] == ids
     assert {model.tokenizer.decode([token]).strip() for token in path.vocabulary.yes} == {"yes", "Yes", "YES"}
+
+
+CURIOUS = (
+    "A chat between a curious {0} and an artificial intelligence assistant. "
+    "The assistant gives helpful, detailed, and polite answers to the {0}'s questions."
+)
+
+
+@pytest.mark.parametrize(
+    ("wording", "before", "after"),
+    [
+        (wordings.LLAVA, CURIOUS.format("user") + " ", "\n{}\nAnswer the question using a single word or phrase."),
+        (wordings.VCD, CURIOUS.format("human") + " ", "\n{} Please answer this question with one word."),
+        (wordings.OPERA, CURIOUS.format("user"), " {}"),
+    ],
+    ids=["llava", "vcd", "opera"],
+)
+def test_each_baselines_prompt_has_the_tokens_that_its_scripts_give_llava(shared, wording, before, after):
+    """The scripts tokenise the two sides of the image apart, with SentencePiece itself."""
+    folder, photo = shared / "configs" / "llava-1.5-7b-hf", picture(0, (640, 427))
+    original = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+    sides = original.encode([before + "USER: ", after.format(QUESTION) + " ASSISTANT:"])
+    loaded = on_meta(folder)
+    own = loaded.prompter.chat(QUESTION, 1)
+    model, instruction = wording.on(loaded)
+    path = model.shared_prefix()
+    found = [*path.prepare(photo)["input_ids"][0].tolist(), *path.suffix(QUESTION + PROMPTS[instruction])]
+    assert found == [original.bos_id(), *sides[0], *[32000] * 576, *sides[1]]
+    assert model.prompter.preprocessing["pad"] == (wording is wordings.LLAVA)
+    assert loaded.prompter.chat(QUESTION, 1) == own
+
+
+def test_the_baselines_give_qwen_vl_the_bare_prompt(shared):
+    loaded = on_meta(shared / "configs" / "Qwen-VL-Chat")
+    for wording in (wordings.VCD, wordings.OPERA):
+        model, instruction = wording.on(loaded)
+        ids = model.prompter(QUESTION + PROMPTS[instruction], picture(0))["input_ids"][0].tolist()
+        assert ids == [151857, *[151859] * 256, 151858, *model.tokenizer.encode("Is there a cat? Answer:")]
 
 
 def test_llavas_published_processor_pads_as_the_original_does(shared):

@@ -29,7 +29,7 @@ _CHAT = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
 # A prompt that ends in a colon, like "Describe the image in English:", is continued as it stands.
-_BASE = (
+BASE_TEMPLATE = (
     "{% for message in messages %}" + _PARTS + "{% if message.role == 'assistant' %}{{ ' ' }}{% endif %}"
     "{% set answered = message.role == 'user' and (add_generation_prompt or not loop.last) %}{% for part in parts %}"
     "{% if part.type == 'image' %}<img><imgpad></img>{% else %}{{ part.text }}"
@@ -65,7 +65,7 @@ class QwenVLProcessor(ProcessorMixin):
         size = {"height": visual.image_size, "width": visual.image_size}
         # CLIP's mean and spread, after a straight resize with no crop.
         pixels = CLIPImageProcessorPil(size=size, resample=Image.Resampling.BICUBIC, do_center_crop=False)
-        return cls(pixels, read_tokenizer(ranks), _CHAT if chat else _BASE, visual.n_queries)
+        return cls(pixels, read_tokenizer(ranks), _CHAT if chat else BASE_TEMPLATE, visual.n_queries)
 
     def replace_image_token(self, image_inputs: Any, image_idx: int, **_: Any) -> str:
         return self.image_token * self.n_queries

@@ -12,6 +12,7 @@ from ictlens.data.sources import SUBSETS, Layout
 from ictlens.tasks.mme import load_mme
 from ictlens.tasks.pope import load_pope
 from ictlens.tasks.yesno import Question
+from ictlens.workflows.reproduction.paper import PLAIN_LLAVA_F1
 
 CALIBRATION = SUBSETS[0]
 
@@ -24,6 +25,11 @@ class Inputs:
     fit_photos: list[Photo]
     mme: list[Question]
     missing: dict[str, str]
+
+    @property
+    def setup(self) -> list[list[Question]]:
+        """The subsets on which plain LLaVA has a published score."""
+        return [questions for name, questions in self.pope.items() if name in PLAIN_LLAVA_F1]
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class Plan:
             missing["photos to fit on"] = f"no {layout.fit_instances}; run `ictlens data`"
         mme = load_mme(self.mme or layout.mme, categories="paper") if self.mme or layout.mme.exists() else []
         if not mme:
-            missing["MME"] = f"no {layout.mme}; ask its authors for it, or pass --mme lmms-lab/MME"
+            missing["MME"] = f"no {layout.mme}; ask its authors for it, or pass --mme lmms-lab-encoder/MME"
         if not self.transfer_from:
             missing["transfer"] = "pass --transfer-from with another model's steering"
         elif not self.transfer_from.is_file():

@@ -1,5 +1,6 @@
 """Running the paper's experiments, under its protocol and under ours."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,17 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from ictlens import viz
+from ictlens.core.errors import InputError
 from ictlens.core.files import check_checkpoints, check_resumable, remember, resumable
 from ictlens.core.lock import LOCK, LOCK_NAME
 from ictlens.core.page import Page, page_kind
 from ictlens.core.processes import from_main, is_main
+from ictlens.core.records import read_json
+from ictlens.core.runner import RESUME_REMEDY
 from ictlens.core.tables import Table
 from ictlens.data.detectors.loading import load_detector
 from ictlens.data.photos import pick
-from ictlens.data.sources import Layout
+from ictlens.data.sources import REPOPE, Layout
 from ictlens.evaluation.evaluate import evaluate
 from ictlens.evaluation.folder import Folder
 from ictlens.evaluation.folder_files import check_results_folder, settings_kind
+from ictlens.evaluation.results import Results
 from ictlens.evaluation.sweep import sweep
 from ictlens.methods.choosing import WITH_STEERING, learned
 from ictlens.methods.ict.fit import ICT
@@ -27,12 +32,13 @@ from ictlens.methods.registry import named
 from ictlens.models.hooked import HookedLVLM
 from ictlens.tasks.base import by_benchmark
 from ictlens.tasks.pope import photos_of
-from ictlens.workflows.reproduction import paper, tables
+from ictlens.workflows.reproduction import paper, tables, wordings
 from ictlens.workflows.reproduction.latency import measure_latency
 from ictlens.workflows.reproduction.plan import CALIBRATION, Plan
 
 _FEWEST_FIT_PHOTOS = 8
 _TIMED_PHOTOS = 5
+_BESIDE_OPERA = "plain, asked as opera"
 _PAGE = page_kind("a reproduction's page", "ICT reproduced on .*")
 
 
@@ -43,15 +49,18 @@ class _Protocol:
     about: str
     fit: dict[str, Any]
     baselines: tuple[str, ...]
+    wording: wordings.Wording | None = None
+    """None keeps the checkpoint's chat template."""
 
 
 _PAPER = _Protocol(
     "the paper's protocol",
     "paper",
-    "fitted on POPE COCO-random's own photos with a detector's boxes, tuned over the paper's grid, asked with "
-    "VCD's prompt, tested on all photos including the fitted ones, beside sampled baselines",
-    {"grid": "paper", "prompt": "vcd"},
-    ("sampled", "vcd+sampled", "opera"),
+    "fitted on POPE COCO-random's own photos with a detector's boxes, tuned over the paper's grid, asked as "
+    "VCD's scripts ask, tested on all photos including the fitted ones, beside sampled baselines",
+    {"grid": "paper"},
+    ("sampled", "vcd+sampled"),
+    wordings.VCD,
 )
 _OURS = _Protocol(
     "our protocol",
@@ -78,6 +87,8 @@ def check_reproduction_folder(plan: Plan, out: Path) -> None:
         "transfer": [questions for name, questions in pope.items() if plan.transfer_from and name.startswith("gqa")],
         "sweep": list(pope.values())[:1],
     }
+    check_results_folder(out / "setup", by_benchmark(plan.inputs.setup) if plan.inputs.setup else {}, methods=["*"])
+    check_results_folder(out / _PAPER.name / "opera", by_benchmark(pope.values()), methods=["*"])
     for protocol in (_PAPER, _OURS):
         STEERING.check(file := out / protocol.name / "steering.safetensors")
         check_resumable(file)
@@ -105,8 +116,13 @@ def reproduce(
     if other:
         other.shift(transfer=True).check(model.host())
     folder, run = Folder(out, holds="reproduction"), _Run(model, plan, out, limit, seed, progress)
-    with folder.held(model.shared_prefix(), None, {"limit": str(limit), "seed": seed, "detector": plan.detector}):
+    settings = {"limit": str(limit), "seed": seed, "detector": plan.detector, "wordings": 1}
+    with folder.held(model.shared_prefix(), None, settings):
+        if run.worded[_PAPER.name][0] is not model:
+            from_main(partial(_require_wordings, out / "settings.json"))
         run.preamble()
+        if wordings.is_llava(model) and plan.inputs.setup:
+            run.setup()
         run.fit(folder)
         run.pope()
         if plan.inputs.mme:
@@ -119,6 +135,15 @@ def reproduce(
     return run.printed
 
 
+def _require_wordings(file: Path) -> None:
+    """A steering file does not record its chat template, so nothing else would tell an older one from today's."""
+    if file.exists() and "wordings" not in read_json(file):
+        raise InputError(
+            f"{file.parent}: was begun by ictlens 0.3 or before, whose prompts were not the baselines' own; "
+            f"{RESUME_REMEDY}"
+        )
+
+
 class _Run:
     """The experiments. Each adds its part to the page and to what is printed."""
 
@@ -128,6 +153,11 @@ class _Run:
         self.page = Page(f"ICT reproduced on {model.cfg.model_name}")
         self.printed: list[Table | str] = []
         self.fits: list[tuple[_Protocol, ICT]] = []
+        self.worded = {
+            each.name: each.wording.on(model) if each.wording else (model, "yes-no") for each in (_PAPER, _OURS)
+        }
+        """For each protocol, the model behind its chat template, and the name of its instruction."""
+        self._shared: dict[str, Any] = {"limit": limit, "seed": seed, "progress": progress}
 
     def _show(self, *things: Table | str) -> None:
         for thing in things:
@@ -137,14 +167,15 @@ class _Run:
                 self.page.text(thing)
         self.printed += things
 
-    def _each(self, what: str) -> Iterator[tuple[_Protocol, dict[str, Any]]]:
-        """Each protocol that has a fit, with the options that evaluate it."""
-        shared = {"limit": self.limit, "seed": self.seed, "progress": self.progress}
+    def _each(self, what: str) -> Iterator[tuple[_Protocol, HookedLVLM, dict[str, Any]]]:
+        """Each protocol that has a fit, with its model and the options that evaluate it."""
         for protocol, ict in self.fits:
-            yield (
-                protocol,
-                {"steering": ict, "protocol": protocol.name, "out": self.out / protocol.name / what, **shared},
-            )
+            options = {"steering": ict, "protocol": protocol.name, "out": self.out / protocol.name / what}
+            yield protocol, self.worded[protocol.name][0], options | self._shared
+
+    def _asked_as(self, wording: wordings.Wording, questions: Any, methods: list[str], out: Path) -> Results:
+        model, prompt = wording.on(self.model)
+        return evaluate(model, questions, methods=methods, prompt=prompt, controls=False, out=out, **self._shared)
 
     def preamble(self) -> None:
         if (samples := Layout(self.plan.data).samples_note.exists()) or self.limit:
@@ -153,6 +184,14 @@ class _Run:
             self.page.text(caveat, notice=True)
             self.printed.append(caveat)
         self._show(*(f"Left out, {name}: {why}." for name, why in self.inputs.missing.items()))
+
+    def setup(self) -> None:
+        """It comes first, and is printed at once, so that a wrong set-up shows in minutes."""
+        self.page.heading("Is the set-up right?")
+        table = tables.setup_table(self._asked_as(wordings.LLAVA, self.inputs.setup, ["plain"], self.out / "setup"))
+        self._show(table, paper.SETUP_NOTE)
+        if self.progress and is_main():
+            print(table, file=sys.stderr)
 
     def fit(self, folder: Folder) -> None:
         """Each protocol's steering, read back if an earlier run finished it."""
@@ -164,12 +203,13 @@ class _Run:
             file = self.out / protocol.name / "steering.safetensors"
             if not from_main(file.exists):
                 photos = pick(photos, self.limit and max(self.limit, _FEWEST_FIT_PHOTOS), self.seed)
-                options = {"seed": self.seed, "progress": self.progress, **protocol.fit}
+                model, prompt = self.worded[protocol.name]
+                options = {"prompt": prompt, "seed": self.seed, "progress": self.progress, **protocol.fit}
                 if protocol is _PAPER:
                     options["detector"] = load_detector(self.plan.detector, device=self.model.cfg.device)
                 folder.begin()  # only now, so that a detector that will not load can still be changed
                 with resumable(file) as checkpoint:
-                    ICT.fit(self.model, photos, checkpoint=checkpoint, **options).save(file)
+                    ICT.fit(model, photos, checkpoint=checkpoint, **options).save(file)
             ict = from_main(partial(ICT.load, file))
             self.fits.append((protocol, ict))
             self._show(f"Under {protocol.title}, ICT is {protocol.about}. Tuned setting: {ict.setting}.")
@@ -180,14 +220,22 @@ class _Run:
         questions = self.inputs.pope.values()
         results = {
             protocol.title: evaluate(
-                self.model,
+                model,
                 questions,
                 methods=[*WITH_STEERING, *learned(options["steering"]), *protocol.baselines],
                 **options,
             )
-            for protocol, options in self._each("pope")
+            for protocol, model, options in self._each("pope")
         }
-        self._show(*tables.pope_tables("Table 1", results))
+        joined = dict(results)
+        if _PAPER.title in results:
+            opera = self._asked_as(wordings.OPERA, questions, ["opera", "plain"], self.out / _PAPER.name / "opera")
+            rows = [{**row, "method": _BESIDE_OPERA} if row["method"] == "plain" else row for row in opera.rows]
+            joined[_PAPER.title] = Results([*results[_PAPER.title].rows, *rows])
+            results["OPERA's protocol"] = opera
+        self._show(*tables.pope_tables("Table 1", joined), *[paper.OPERA_NOTE] * (_PAPER.title in results))
+        if any(subset in self.inputs.pope for subset in REPOPE):
+            self._show(paper.REPOPE_NOTE)
         for title, each in results.items():
             self.printed += [f"Under {title}, {verdict}" for verdict in each.verdicts()]
             self.page.heading(f"POPE in full, under {title}")
@@ -195,9 +243,9 @@ class _Run:
 
     def mme(self) -> None:
         self.page.heading("MME (Figure 3)")
-        for protocol, options in self._each("mme"):
+        for protocol, model, options in self._each("mme"):
             results = evaluate(
-                self.model,
+                model,
                 self.inputs.mme,
                 methods=["ict", *learned(options["steering"]), *protocol.baselines[:2]],
                 **options,
@@ -215,17 +263,17 @@ class _Run:
         ]
         gqa = [questions for name, questions in self.inputs.pope.items() if name.startswith("gqa")]
         results = {
-            protocol.title: evaluate(self.model, gqa, methods=["ict", *borrowed], **options)
-            for protocol, options in self._each("transfer")
+            protocol.title: evaluate(model, gqa, methods=["ict", *borrowed], **options)
+            for protocol, model, options in self._each("transfer")
         }
         self._show(f"Steering from {other.model} at {other.setting}, beside a random shift of its size.")
         self._show(*tables.pope_tables("Table 3", results))
 
     def sweep(self) -> None:
         self.page.heading("Strength and number of heads (Figure 6)")
-        for protocol, options in self._each("sweep"):
+        for protocol, model, options in self._each("sweep"):
             self.page.text(f"Under {protocol.title}:")
-            self.page.figure(viz.sweep_curves(sweep(self.model, next(iter(self.inputs.pope.values())), **options)))
+            self.page.figure(viz.sweep_curves(sweep(model, next(iter(self.inputs.pope.values())), **options)))
         self._show(paper.SWEEP_NOTE)
 
     def latency(self) -> None:

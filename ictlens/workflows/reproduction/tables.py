@@ -15,22 +15,33 @@ def _pope_cell(row: Row | None) -> str:
 
 
 def pope_tables(title: str, results: Mapping[str, Results]) -> list[Table]:
-    """A table per benchmark, with a column per protocol in `results` and per model of the paper."""
+    """A table per benchmark, with a column per protocol in `results` and per model that the paper ran on it."""
     published = paper.pope()
     rows = {(protocol, row["benchmark"], row["method"]): row for protocol, each in results.items() for row in each.rows}
     tables = []
     for benchmark in dict.fromkeys(key[1] for key in rows):
+        models = paper.MODELS if any(key[1] == benchmark for key in published) else ()
         cells = [
             [
                 method,
                 *(_pope_cell(rows.get((protocol, benchmark, method))) for protocol in results),
-                *(published.get((model, benchmark, method), "") for model in paper.MODELS),
+                *(published.get((model, benchmark, method), "") for model in models),
             ]
             for method in dict.fromkeys(key[2] for key in rows if key[1] == benchmark)
         ]
-        header = ["method", *results, *(f"published, {model}" for model in paper.MODELS)]
+        header = ["method", *results, *(f"published, {model}" for model in models)]
         tables.append(Table(f"{title}, {benchmark}: accuracy / F1", header, cells))
     return tables
+
+
+def setup_table(results: Results) -> Table:
+    """Plain LLaVA's F1 beside the published one."""
+    pairs = [(row, paper.PLAIN_LLAVA_F1[row["benchmark"]]) for row in results.rows]
+    cells = [
+        [row["benchmark"], cell(row, "f1", interval=True), f"{published:.1f}", f"{100 * row['f1'] - published:+.1f}"]
+        for row, published in pairs
+    ]
+    return Table("Set-up check: F1", ["benchmark", "here", "published, LLaVA-1.5-7B", "difference"], cells)
 
 
 def mme_table(protocol: str, results: Results) -> Table:
