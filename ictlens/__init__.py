@@ -66,7 +66,7 @@ lazy from ictlens.tasks.sampling import build_questions
 lazy from ictlens.tasks.yesno import Question
 lazy from ictlens.viz.comparison_page import write_comparison
 lazy from ictlens.viz.explorer import explore
-lazy from ictlens.viz.report import write_comparison, write_report
+lazy from ictlens.viz.report import write_report
 lazy from ictlens.workflows.checking.checkup import Checkup, check_model
 
 __all__ = [
