@@ -36,6 +36,7 @@ lazy from ictlens.engine.stepwise import Stepwise
 lazy from ictlens.evaluation.ask import Answers, ask
 lazy from ictlens.evaluation.comparison import Comparison, compare
 lazy from ictlens.evaluation.evaluate import evaluate
+lazy from ictlens.evaluation.memory import MemoryPlan
 lazy from ictlens.evaluation.results import Results
 lazy from ictlens.evaluation.sweep import sweep
 lazy from ictlens.methods.ict.fit import ICT
@@ -91,6 +92,7 @@ __all__ = [
     "Level",
     "LivePoint",
     "LogitRule",
+    "MemoryPlan",
     "Method",
     "Metric",
     "Photo",

@@ -11,11 +11,13 @@ from ictlens.cli.options import (
     Dtype,
     Images,
     Limit,
+    MaxPixels,
     Model,
     OptionalSteering,
     Pad,
     Prompt,
     Protocol,
+    Quantize,
     Questions,
     ResultsFolder,
     Seed,
@@ -68,7 +70,9 @@ def evaluate(
     limit: Limit = None,
     tiling: Tiling = None,
     pad: Pad = None,
+    max_pixels: MaxPixels = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     device: Device = None,
     seed: Seed = 0,
 ) -> None:
@@ -84,7 +88,7 @@ def evaluate(
     if not steering and (alpha, beta, top_k) != (None, None, None):
         raise InputError("--alpha, --beta and --top-k need --steering")
     names = [name for given in method or [] for name in given.split(",")]
-    fit = load_fit(steering, tiling, pad, transfer).at(alpha, beta, top_k) if steering else None
+    fit = load_fit(steering, tiling, pad, transfer, max_pixels).at(alpha, beta, top_k) if steering else None
     options: dict[str, Any] = {
         "prompt": prompt,
         "protocol": protocol,
@@ -95,7 +99,7 @@ def evaluate(
     chosen, _ = resolve(names, fit, seed=seed)
     methods = [each.name for each in with_controls(chosen, fit, seed=seed)]
     check_results_folder(out, by_benchmark(items), methods=methods, inputs=[steering, captions, words])
-    hooked = load_model(model, dtype, device, tiling, pad)
+    hooked = load_model(model, dtype, device, tiling, pad, max_pixels, quantize)
     print(
         ictlens.evaluate(hooked, items, methods=chosen, steering=fit, out=out, max_new_tokens=max_new_tokens, **options)
     )

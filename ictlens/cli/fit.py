@@ -11,8 +11,10 @@ from ictlens.cli.options import (
     Dtype,
     Exclude,
     Limit,
+    MaxPixels,
     Model,
     Pad,
+    Quantize,
     Seed,
     SteeringFile,
     Tiling,
@@ -43,13 +45,15 @@ def fit(
     holdout: Annotated[float, Option(help="The share of photos that is held back for tuning.")] = 0.25,
     tiling: Tiling = None,
     pad: Pad = None,
+    max_pixels: MaxPixels = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     device: Device = None,
     seed: Seed = 0,
 ) -> None:
     """Find the heads and their shifts, and tune the strength. The same command resumes an interrupted fit."""
     ict = fit_to_file(
-        partial(load_model, model, dtype, device, tiling, pad),
+        partial(load_model, model, dtype, device, tiling, pad, max_pixels, quantize),
         images,
         out,
         questions=questions,

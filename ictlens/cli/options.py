@@ -18,6 +18,10 @@ Dtype = Annotated[str | None, Option(help="Default: the checkpoint's on a GPU, f
 Device = Annotated[str | None, Option(help="cpu, cuda:1, ...; auto spreads the model over GPUs and RAM.")]
 Tiling = Annotated[bool | None, Option(help="--no-tiling gives one view per image. Default: as the checkpoint says.")]
 Pad = Annotated[bool | None, Option("--pad/--crop", help="How LLaVA-1.5 makes an image square.")]
+MaxPixels = Annotated[
+    int | None, Option(help="For Qwen2-VL and later: scale larger photos down to this. Default: the checkpoint's.")
+]
+Quantize = Annotated[str | None, Option(help="4bit or 8bit: load the language model's layers so, by bitsandbytes.")]
 Images = Annotated[Path | None, Option(help="The folder of the images that question files name.")]
 Steering = Annotated[Path, Option(help="A file that `ictlens fit` wrote, or smolvlm-256m or smolvlm-500m.")]
 OptionalSteering = Annotated[Path | None, Option(help="A file that `ictlens fit` wrote, or a shipped name.")]
@@ -38,17 +42,28 @@ SteeringFile = Annotated[Path, Option(help="The steering file to write.")]
 PageFile = Annotated[Path, Option(help="The HTML file to write.")]
 
 
-def load_model(name: str, dtype: str | None, device: str | None, tiling: bool | None, pad: bool | None) -> HookedLVLM:
+def load_model(
+    name: str,
+    dtype: str | None,
+    device: str | None,
+    tiling: bool | None,
+    pad: bool | None,
+    max_pixels: int | None = None,
+    quantize: Any = None,
+) -> HookedLVLM:
     device, device_map = (None, "auto") if device == "auto" else (device, None)
-    return HookedLVLM.from_pretrained(name, dtype=dtype, device=device, device_map=device_map, tiling=tiling, pad=pad)
+    images: dict[str, Any] = {"tiling": tiling, "pad": pad, "max_pixels": max_pixels}
+    return HookedLVLM.from_pretrained(
+        name, dtype=dtype, device=device, device_map=device_map, quantize=quantize, **images
+    )
 
 
-def load_fit(path: Path, tiling: bool | None, pad: bool | None, transfer: bool) -> ICT:
+def load_fit(path: Path, tiling: bool | None, pad: bool | None, transfer: bool, max_pixels: int | None = None) -> ICT:
     """The fit in a file. Its own preprocessing would override these options, so they must not contradict it."""
     fit = ICT.load(path)
-    for name, wanted in {"tiling": tiling, "pad": pad}.items():
-        if wanted is not None and not transfer and fit.provenance.switches.get(name, wanted) != wanted:
-            raise InputError(f"{path}: was fitted with {name}={not wanted}; leave that option out, or add --transfer")
+    for name, wanted in {"tiling": tiling, "pad": pad, "max_pixels": max_pixels}.items():
+        if wanted is not None and not transfer and (own := fit.provenance.switches.get(name, wanted)) != wanted:
+            raise InputError(f"{path}: was fitted with {name}={own}; leave that option out, or add --transfer")
     return fit
 
 

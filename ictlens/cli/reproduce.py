@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ictlens.cli.options import Device, Dtype, Limit, Model, Pad, Seed, Tiling, load_model
+from ictlens.cli.options import Device, Dtype, Limit, MaxPixels, Model, Pad, Quantize, Seed, Tiling, load_model
 lazy from ictlens.workflows.reproduction.plan import Plan
 lazy from ictlens.workflows.reproduction.run import check_reproduction_folder
 lazy from ictlens.workflows.reproduction.run import reproduce as run_experiments
@@ -24,7 +24,9 @@ def reproduce(
     dry_run: Annotated[bool, Option("--dry-run", help="List what is needed and missing, and stop.")] = False,
     tiling: Tiling = None,
     pad: Pad = None,
+    max_pixels: MaxPixels = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     device: Device = None,
     seed: Seed = 0,
 ) -> None:
@@ -35,6 +37,6 @@ def reproduce(
         return
     plan.require()
     check_reproduction_folder(plan, out)
-    hooked = load_model(model, dtype, device, tiling, pad)
+    hooked = load_model(model, dtype, device, tiling, pad, max_pixels, quantize)
     print("\n\n".join(map(str, run_experiments(hooked, plan, out, limit=limit, seed=seed))))
     print(f"\nOpen {out / 'index.html'} in a browser.")

@@ -11,11 +11,13 @@ from ictlens.cli.options import (
     Dtype,
     Images,
     Limit,
+    MaxPixels,
     Model,
     OptionalSteering,
     Pad,
     Prompt,
     Protocol,
+    Quantize,
     Questions,
     ResultsFolder,
     Tiling,
@@ -57,7 +59,9 @@ def sweep(
     limit: Limit = None,
     tiling: Tiling = None,
     pad: Pad = None,
+    max_pixels: MaxPixels = None,
     dtype: Dtype = None,
+    quantize: Quantize = None,
     device: Device = None,
 ) -> None:
     """Score every setting of a method, such as ICT's alpha x beta x K, and draw the curves."""
@@ -68,12 +72,12 @@ def sweep(
         if not values:
             raise InputError(f"--set takes NAME=1,2,3, not {name!r}")
         grid[name.strip()] = list(map(_value, values.split(",")))
-    fit = load_fit(steering, tiling, pad, transfer) if steering else None
+    fit = load_fit(steering, tiling, pad, transfer, max_pixels) if steering else None
     names = ["plain", "yes-bias", *(each.name for each in swept(method, fit, grid, seed=0)[0])]
     check_results_folder(out, by_benchmark(items), methods=names, inputs=[steering])
     SWEEP_PAGE.check(out / "sweep.html")
     options: dict[str, Any] = {"prompt": prompt, "protocol": protocol, "transfer": transfer, "limit": limit}
-    hooked = load_model(model, dtype, device, tiling, pad)
+    hooked = load_model(model, dtype, device, tiling, pad, max_pixels, quantize)
     ictlens.sweep(hooked, items, method, steering=fit, grid=grid, out=out, **options)
     results = ictlens.Results.load(out)  # with the settings of earlier runs
     write_sweep(out / "sweep.html", results)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ictlens.core.errors import InputError
@@ -9,7 +10,7 @@ from ictlens.core.files import digest
 from ictlens.core.model_id import ModelId
 from ictlens.core.photo_ids import ImageId
 
-SWITCHES = ("tiling", "pad")
+SWITCHES = ("tiling", "pad", "max_pixels")
 """The parts of preprocessing that `HookedLVLM` can set. The rest belong to the image processor."""
 
 
@@ -35,9 +36,13 @@ class Provenance:
     """What else stored outputs depend on: the dtype, a hash of the weights' bytes, torch hooks, the chat template."""
 
     @property
-    def switches(self) -> dict[str, bool]:
-        """The `tiling` and `pad` arguments that prepare images as they were."""
-        return {name: self.preprocessing[name] for name in SWITCHES if name in self.preprocessing}
+    def switches(self) -> dict[str, Any]:
+        """The `tiling`, `pad` and `max_pixels` arguments that prepare images as they were."""
+        found = {name: self.preprocessing[name] for name in SWITCHES if name in self.preprocessing}
+        size = self.preprocessing.get("size")
+        if isinstance(size, Mapping) and size.get("shortest_edge") and size.get("longest_edge"):
+            found["max_pixels"] = size["longest_edge"]  # under this name Qwen's processors hold the checkpoint's own
+        return found
 
     @property
     def exact_digest(self) -> str:
@@ -59,7 +64,8 @@ class Provenance:
             if self.model.shape != now.model.shape:
                 remedy = "fit this model afresh, or use `ictlens transfer`"
             yield Difference(f"was made with {self.model}, but {now.model} is another model: {cause}", remedy)
-        for name, before, after in _changed(self.preprocessing, now.preprocessing):
+        changed = chain(_changed(self.switches, now.switches), _changed(self.preprocessing, now.preprocessing))
+        for name, before, after in {each[0]: each for each in changed}.values():
             model = (now.model or self.model or ModelId("...", (), ())).name
             remedy = f"load the model with HookedLVLM.from_pretrained({model!r}, {name}={before})"
             if name not in SWITCHES:

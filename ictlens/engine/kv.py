@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import Cache
 
 _SPARE = 64
+_AT_FIRST = 384  # most replies end long before their limit, so further slots are made when they are needed
 
 type Keys = Float[Tensor, "lane kv_head slot d_head"]
 type Update = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -17,14 +18,14 @@ type Update = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 class Store:
     """Each layer's keys and values, on that layer's device. Sliding-window layers keep every key too."""
 
-    def __init__(self, lanes: int, room: int) -> None:
-        self.lanes, self.room = lanes, room
+    def __init__(self, lanes: int, size: int, spare: int) -> None:
+        self.lanes, self.room, self._planned = lanes, size + min(spare, _AT_FIRST), size + spare
         self.layers: dict[int, Float[Tensor, "2 lane kv_head slot d_head"]] = {}
 
     def reserve(self, size: int) -> None:
         """Have room for so many slots in each lane."""
         if size > self.room:
-            self.room = size + max(_SPARE, size // 8)
+            self.room = min(self._planned, size + size // 2) if size <= self._planned else size + max(_SPARE, size // 8)
 
     def write(self, layer: int, first_lane: int, start: int, keys: Keys, values: Keys) -> Tensor:
         """Put keys and values at a lane and slot. Gives all that those lanes hold, as [2, lane, kv_head, slot, d]."""

@@ -16,7 +16,6 @@ from ictlens.models.hooked import HookedLVLM
 from ictlens.models.inputs import Inputs
 
 _FULL = 0.75  # a batch of prefixes must be more tokens than padding by this share
-_MOST_SPARE = 384  # most replies end long before their limit, so further slots are made when they are needed
 
 
 class Shelved:
@@ -88,7 +87,7 @@ class Shelf:
         self._make_room(len(prefixes) * (max(each.length for each in prefixes) + spare), prefixes)
         self._encode([each for each in prefixes if each.encoded is None])
         encoded = [cast(Encoded, each.encoded) for each in prefixes]
-        tree = TokenTree(self.machine, encoded, spare=min(spare, _MOST_SPARE), tokens_per_pass=self.budget.tokens)
+        tree = TokenTree(self.machine, encoded, spare=spare, tokens_per_pass=self.budget.tokens)
         self._trees.add(tree)
 
         def fits(lanes: list[int]) -> bool:

@@ -81,7 +81,7 @@ class TokenTree:
         self.roots = [Node(np.arange(each.length), each.position, lane) for lane, each in enumerate(prefixes)]
         self.size = max(each.length for each in prefixes)
         """How many slots of each lane are in use."""
-        self.store = Store(len(prefixes), self.size + spare)
+        self.store = Store(len(prefixes), self.size, spare)
         self._tables: dict[Site, tuple[tuple[Shift, ...], dict[int, Tensor]]] = {}
 
     def prefill(self, first_lane: int, prefixes: Sequence[Encoded], shift: Intervention | None = None) -> None:

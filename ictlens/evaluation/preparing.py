@@ -1,6 +1,7 @@
 """Setting a model up for some methods: images are prepared as they were fitted, and other weights are refused."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ictlens.core.provenance import Provenance
 from ictlens.methods.choosing import Fit
@@ -19,9 +20,10 @@ def steered_path(
 ) -> tuple[PrefixPath, list[Method]]:
     """The model's path, and the methods as they run on it.
 
-    With `transfer`, no weights are refused, and a `tiling` or `pad` that the model was loaded with holds.
+    With `transfer`, no weights are refused, and a `tiling`, `pad` or `max_pixels` that the model was loaded with holds.
     """
-    switches: dict[str, bool] = {}
+    # A fit too old to record image sizes was made at the checkpoint's own.
+    switches: dict[str, Any] = {"max_pixels": None} if steering else {}
     for each in reversed(provenances(methods, steering)):
         switches |= each.switches
     if transfer:

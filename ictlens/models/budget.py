@@ -38,6 +38,15 @@ class Costs(NamedTuple):
             row=cfg.d_vocab * (8 if size >= 4 else 16),
         )
 
+    def longest_image(self, free: int, pixels_per_token: int) -> int:
+        """The most tokens that one image may have, if it is to be held both clean and noised."""
+        return int(_USABLE * free / (3 * self.slot + max(self.token, self.pixel * pixels_per_token)))
+
+
+def free_for(parts: Parts) -> int:
+    """The free bytes on the fullest of the decoder's devices."""
+    return min(map(free_bytes, {device_of(layer) for layer in parts.decoder.layers}))
+
 
 class Need(NamedTuple):
     """What one photo asks of a KV cache."""
@@ -86,10 +95,8 @@ class Budget:
 
     @classmethod
     def now(cls, cfg: Config, parts: Parts, set_aside: int = 0) -> Budget:
-        """The limits for what is free on the fullest of the decoder's devices, less `set_aside` bytes."""
-        devices = {device_of(layer) for layer in parts.decoder.layers}
-        free = min(map(free_bytes, devices)) - set_aside
-        return cls.within(free, Costs.of(cfg, parts), on_cpu=cfg.device.type == "cpu")
+        """The limits for what is free now, less `set_aside` bytes."""
+        return cls.within(free_for(parts) - set_aside, Costs.of(cfg, parts), on_cpu=cfg.device.type == "cpu")
 
     @property
     def tokens_per_photo(self) -> int:

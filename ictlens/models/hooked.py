@@ -28,7 +28,7 @@ from ictlens.models.generation import Ends, fed_tokens, in_effect, require_one_p
 from ictlens.models.hookable import Hookable
 from ictlens.models.identity import Adapters, Identity
 from ictlens.models.inputs import Inputs, Prompter, Prompts, Systems, left_padded
-from ictlens.models.loading import load, require_own_processor
+from ictlens.models.loading import Quantize, fewer_pixels, load, require_own_processor
 from ictlens.models.memo import ImageMemo
 from ictlens.models.messages import is_batch
 from ictlens.models.names import NamesFilter
@@ -58,6 +58,7 @@ class HookedLVLM(Weights, Hookable):
         processor: Its processor.
         tiling: False gives one view per image. None follows the checkpoint.
         pad: For LLaVA-1.5: True pads an image to a square, as in its training; False crops its centre.
+        max_pixels: For Qwen2-VL and later: larger images are scaled down to this. None follows the checkpoint.
         vision_gradients: Let gradients reach the vision tower and projector, which then run for every pass.
     """
 
@@ -68,6 +69,7 @@ class HookedLVLM(Weights, Hookable):
         *,
         tiling: bool | None = None,
         pad: bool | None = None,
+        max_pixels: int | None = None,
         vision_gradients: bool = False,
     ) -> None:
         super().__init__()
@@ -80,7 +82,7 @@ class HookedLVLM(Weights, Hookable):
         family = FAMILIES.get(parts.full.config.model_type, UNLISTED)
         n_ctx = parts.decoder.config.max_position_embeddings
         template = Template(processor, parts.visual_tokens)
-        self.prompter = Prompter(processor, family, parts.image_token, n_ctx, template, tiling, pad)
+        self.prompter = Prompter(processor, family, parts.image_token, n_ctx, template, tiling, pad, max_pixels)
         self.run = run = Run(parts, template, self._accept_attached)
         self.identity, self.image_memo = Identity(parts), ImageMemo(parts, family, partial(is_hooked, run))
         self.image_memo.gradients = vision_gradients
@@ -113,16 +115,25 @@ class HookedLVLM(Weights, Hookable):
         device_map: Any = None,
         tiling: bool | None = None,
         pad: bool | None = None,
+        max_pixels: int | None = None,
+        quantize: Quantize | None = None,
         vision_gradients: bool = False,
         **options: Any,
     ) -> HookedLVLM:
         """Load a hub id or a folder, onto a GPU if there is one.
 
-        `dtype` defaults to the checkpoint's on a GPU and to float32 on a CPU. `options` (`revision`,
-        `quantization_config`, `max_memory`, ...) go to transformers' `from_pretrained`.
+        `dtype` defaults to the checkpoint's on a GPU and to float32 on a CPU. `quantize` is `4bit` or `8bit`, for the
+        language model's layers, and needs bitsandbytes. If the checkpoint's own `max_pixels` is more than memory can
+        take, a lower one is used, with a warning. `options` (`revision`, `quantization_config`, `max_memory`, ...) go
+        to transformers' `from_pretrained`.
         """
-        hf_model, processor = load(name, dtype=dtype, device=device, device_map=device_map, **options)
-        return cls(hf_model, processor, tiling=tiling, pad=pad, vision_gradients=vision_gradients)
+        hf_model, processor = load(
+            name, dtype=dtype, device=device, device_map=device_map, quantize=quantize, **options
+        )
+        wrapped = partial(cls, hf_model, processor, tiling=tiling, pad=pad, vision_gradients=vision_gradients)
+        model = wrapped(max_pixels=max_pixels)
+        lower = None if max_pixels else fewer_pixels(model.prompter, model.cfg, model.parts)
+        return wrapped(max_pixels=lower) if lower else model
 
     def __deepcopy__(self, memo: dict[int, Any]) -> HookedLVLM:
         # Copied hook points would go on watching the original model.
@@ -134,6 +145,7 @@ class HookedLVLM(Weights, Hookable):
             self.processor,
             tiling=prompter.tiling,
             pad=prompter.pad,
+            max_pixels=prompter.max_pixels,
             vision_gradients=self.image_memo.gradients,
         )
 
@@ -210,9 +222,8 @@ class HookedLVLM(Weights, Hookable):
 
     def shared_prefix(self, preprocessing: Mapping[str, Any] | None = None) -> PrefixPath:
         """The path that runs an image once for many prompts and shifts, optionally prepared another way."""
-        switches: dict[str, Any] = {
-            name: value for name, value in (preprocessing or {}).items() if name in self.prompter.preprocessing
-        }
+        known = [*self.prompter.preprocessing, *["max_pixels"] * self.prompter.family.any_size]
+        switches = {name: value for name, value in (preprocessing or {}).items() if name in known}
         return PrefixPath(self, replace(self.prompter, **switches))
 
     def forward(

@@ -114,6 +114,7 @@ class Prompter:
     template: Template
     tiling: bool | None = None
     pad: bool | None = None
+    max_pixels: int | None = None
     among_others: bool = False
     """Whether `pixels` prepares an image as one of several in a prompt, which LLaVA-OneVision does not tile."""
     kept_boxes: dict[Any, Tensor] = field(default_factory=dict, compare=False, repr=False)
@@ -126,6 +127,17 @@ class Prompter:
             raise InputError(f"{self.family.name} always tiles its images, so tiling=False cannot be had")
         if self.pad is not None and not self.family.pad:
             raise InputError(f"pad={self.pad} is for LLaVA-1.5, which crops; {self.family.name} does not")
+        if self.max_pixels is not None and not self.family.any_size:
+            raise InputError(f"max_pixels is for Qwen2-VL and later; {self.family.name} gives images a size of its own")
+        if self.max_pixels is not None and not (type(self.max_pixels) is int and self.max_pixels >= self.token_pixels):
+            least = f"{self.token_pixels}, which is one image token"
+            raise InputError(f"max_pixels={self.max_pixels!r}; give a whole number of pixels, and at least {least}")
+
+    @property
+    def token_pixels(self) -> int:
+        """In a family of `any_size`, the pixels that one image token shows."""
+        own = self.processor.image_processor
+        return (own.patch_size * own.merge_size) ** 2
 
     @property
     def tokenizer(self) -> Any:
@@ -146,7 +158,15 @@ class Prompter:
     def image_settings(self) -> dict[str, Any]:
         """The image processor's other settings that decide what the model sees of a photo."""
         own = json.loads(self.processor.image_processor.to_json_string())
+        if size := self._size():
+            own |= size | {"max_pixels": self.max_pixels}
         return {name: value for name, value in own.items() if _IMAGE_SETTING.fullmatch(name)}
+
+    def _size(self) -> dict[str, dict[str, int]]:
+        """The image processor's option for a `max_pixels` that is not its own."""
+        if self.max_pixels is None or self.max_pixels == (own := self.processor.image_processor.size)["longest_edge"]:
+            return {}
+        return {"size": {"shortest_edge": min(own["shortest_edge"], self.max_pixels), "longest_edge": self.max_pixels}}
 
     def _image_options(self) -> dict[str, bool]:
         return {getattr(self.family, option): value for option, value in self.preprocessing.items()}
@@ -190,6 +210,7 @@ class Prompter:
             options = self.text_options(texts[0])
         if any(images):
             options |= {"images": [list(map(self._squared, row)) for row in images], **self._image_options()}
+            options |= {"images_kwargs": size} if (size := self._size()) else {}  # a bare `size` would reach videos too
         if clips:
             frames, metadata = map(list, zip(*clips, strict=True))
             options |= {"videos": frames, "video_metadata": metadata, "do_sample_frames": False}
@@ -200,7 +221,7 @@ class Prompter:
     def pixels(self, image: Image.Image) -> Mapping[str, Tensor]:
         """One image through the image processor alone."""
         images: list[Any] = [[image, image]] if self.among_others else [self._squared(image)]
-        pixels = self.processor.image_processor(images, return_tensors="pt", **self._image_options())
+        pixels = self.processor.image_processor(images, return_tensors="pt", **self._image_options(), **self._size())
         return {name: value[:1] for name, value in pixels.items()} if self.among_others else pixels
 
     def __call__(

@@ -1,4 +1,4 @@
-"""Faster float32 matrix products for CPUs with AVX-512."""
+"""The kernels of the engines' passes: faster float32 matrix products for CPUs with AVX-512, and a GPU's attention."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -63,6 +63,14 @@ def _attention(*inputs: Float[Tensor, "batch head pos d_head"], scale: float) ->
 @contextmanager
 def fast_kernels(device: torch.device, dtype: torch.dtype, width: int = _WIDE) -> Iterator[None]:
     """A context for the passes of a model of this `width`. `torch.backends.mkldnn.enabled = False` turns it off."""
+    if device.type == "cuda" and torch.backends.cuda.cudnn_sdp_enabled():
+        # cuDNN's attention plans afresh for each new shape, and hardly two of the engines' passes have the same.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        try:
+            yield
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(True)
+        return
     usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled and width >= _WIDE
     suited = (device.type, dtype, torch.backends.cpu.get_cpu_capability()) == ("cpu", torch.float32, "AVX512")
     if not (usable and suited) or IN_USE.get():

@@ -215,5 +215,5 @@ def test_features_from_the_fast_kernels_never_serve_an_ordinary_run(wide, monkey
     path.encode(path.prepare(A)).read([path.suffix(PROMPT)])
     assert torch.equal(wide(PROMPT, image=A), expected) and len(runs) == 2
     wide(PROMPT, image=B)
-    path.encode(path.prepare(B))
+    path.encode(path.prepare(B)).read([path.suffix(PROMPT)])
     assert len(runs) == 3

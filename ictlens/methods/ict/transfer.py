@@ -50,7 +50,7 @@ def head_outputs(model: HookedLVLM, photos: Any, *, steering: ICT | None = None,
     ids = identify(as_photos(photos)[0])
     if len(ids) < FEWEST_ROWS:
         raise InputError(f"a map between two models needs at least {FEWEST_ROWS} photos, not {len(ids)}")
-    path = model.shared_prefix(steering.origin.preprocessing if steering else None)
+    path = model.shared_prefix(steering.provenance.switches if steering else None)
     names, rows = sorted(set(Lexicon.load().classes.values())), []
     images = sorted(ids, key=lambda image: ids[image].digest)
     for image in track(images, "Reading heads", show=progress):

@@ -27,6 +27,8 @@ class Family:
     tiling: str | None = None
     """The image processor's switch for cutting an image into tiles, if it has one."""
     always_tiles: bool = False
+    any_size: bool = False
+    """Whether an image's tokens grow with its pixels, up to the processor's `size["longest_edge"]` of those."""
     pad: str | None = None
     """Its switch for padding an image to a square in place of cropping it."""
     needs: tuple[str, ...] = ()

@@ -23,6 +23,7 @@ def _sizes(pixels: Mapping[str, Tensor], processor: Any) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Patched(Family):
+    any_size: bool = True
     needs: tuple[str, ...] = ("mm_token_type_ids",)
 
     def each_image(self, arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
