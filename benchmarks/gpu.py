@@ -31,9 +31,9 @@ from common import clock, hardware
 from peers import linear_svc
 from PIL import Image
 from shapes import OBJECTS, SHAPES, made_up_photos, random_model
-from transformers import BitsAndBytesConfig
 
-from ictlens import ICT, evaluate, train_probes
+from ictlens import ICT, MemoryPlan, evaluate, train_probes
+from ictlens.models.loading import quantization
 from ictlens.tasks.base import Item
 from ictlens.tasks.chair import DESCRIBE
 from ictlens.tasks.pope import ask_about
@@ -135,14 +135,16 @@ class Bench:
         self.model, self.photos, self.options = model, photos, options
         self.device, self.peer = model.cfg.device, Transformers(model)
 
-    def _ours(self, work, photos, cap):
-        """Time `work(photos)` from an empty image memo. With no cap, a few photos warm up first."""
+    def _ours(self, work, photos, cap, job, **sizes):
+        """Time `work(photos)` from an empty image memo, beside the plan for `job`. With no cap, it warms up first."""
         if cap is None:
             work(photos[:2])
         self.model.image_memo.clear()
         with capped(cap, self.device):
+            plan = job and MemoryPlan.of(self.model, photo=self.options.size).job(job, photos=len(photos), **sizes)
             output, seconds, peak = measured(partial(work, photos), self.device)
-        return output, {"photos": len(photos), "ms_per_photo": 1e3 * seconds / len(photos), "peak_gb": peak}
+        row = {"photos": len(photos), "ms_per_photo": 1e3 * seconds / len(photos), "peak_gb": peak}
+        return output, row | ({"planned_gb": plan.peak / GB, "planned_at_once": plan.photos} if plan else {})
 
     def _theirs(self, work, items, size, row):
         """Time `work(items, size)` after a batch to warm up, with the size halved until it fits."""
@@ -170,7 +172,8 @@ class Bench:
             pairs = [(photo, name) for photo in photos for name in OBJECTS[:per_photo]]
             return [Asked(at, it.image, ask_about(name), name in it.objects) for at, (it, name) in enumerate(pairs)]
 
-        _, row = self._ours(lambda photos: self._evaluated(asked(photos), 1), self.photos, cap)
+        job = "pope" if per_photo == 18 else None  # which is what the plan is for
+        _, row = self._ours(lambda photos: self._evaluated(asked(photos), 1), self.photos, cap, job, methods=1)
         if cap is None:
             theirs = self._theirs(self.peer.margins, asked(self.photos[: 144 // per_photo]), 36, row)
         else:
@@ -186,7 +189,8 @@ class Bench:
         def asked(photos):
             return [Item(number, photo.image, DESCRIBE) for number, photo in enumerate(photos)]
 
-        results, row = self._ours(lambda photos: self._evaluated(asked(photos), tokens), self.photos, cap)
+        plan = {"job": "captions", "methods": 1, "max_new_tokens": tokens}
+        results, row = self._ours(lambda photos: self._evaluated(asked(photos), tokens), self.photos, cap, **plan)
         items, ours = asked(self.photos), results.answers["questions", "plain"]
         if cap is None:
             theirs = self._theirs(partial(self.peer.captions, tokens=tokens), items, min(64, len(items)), row)
@@ -197,7 +201,7 @@ class Bench:
         return row | {"tokens": tokens, "worst_shortfall": worst, "agrees": whole and worst < 0.5}
 
     def fit(self, cap):
-        return self._ours(partial(ICT.fit, self.model, progress=False), self.photos[:12], cap)[1]
+        return self._ours(partial(ICT.fit, self.model, progress=False), self.photos[:12], cap, "fit")[1]
 
 
 def probes(device, small, decay):
@@ -260,10 +264,8 @@ def run_model(name, jobs, photos, options, report, *, four_bits):
 
     @cache
     def bench():
-        quantization = four_bits and BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=options.dtype
-        )
-        model = random_model(*SHAPES[name](options.small), options.device, options.dtype, quantization)
+        quantised = four_bits and quantization("4bit", options.dtype)
+        model = random_model(*SHAPES[name](options.small), options.device, options.dtype, quantised)
         return Bench(model, photos, options)
 
     report.add(labels | {"job": "build"}, lambda: {"weights_gb": bench().model.hf_model.get_memory_footprint() / GB})
@@ -299,8 +301,8 @@ def main(arguments=None):
     report = Report(options.out, hardware=hardware(), dtype=str(options.dtype), small=options.small)
 
     with tempfile.TemporaryDirectory() as folder:
-        count, size = (5, (112, 84)) if options.small else (64, (640, 480))
-        photos = made_up_photos(Path(folder), options.photos or count, size)
+        count, options.size = (5, (112, 84)) if options.small else (64, (640, 480))
+        photos = made_up_photos(Path(folder), options.photos or count, options.size)
         for name in options.models:
             for four_bits in (False, True):
                 if jobs := [job for job in options.jobs if job != "probes" and (job == "capped-4bit") == four_bits]:

@@ -23,6 +23,7 @@ def test_the_jobs_run_and_agree_with_their_peers(gpu, tmp_path):
     assert status == 0
     assert [row["job"] for row in rows] == ["pope6", "captions", "fit", "pope18", "captions", "probes", "probes"]
     assert all(row["agrees"] for row in rows if row["job"] != "fit")
+    assert all(row["planned_gb"] > 0 for row in rows[1:5])
     assert rows[0]["ratio"] == pytest.approx(rows[0]["peer_ms_per_photo"] / rows[0]["ms_per_photo"], rel=0.01)
 
 

@@ -42,6 +42,7 @@ def causes(model):
 def test_a_sound_model_passes_and_gets_a_forecast(knowing, cli, tmp_path):
     printed = cli("check", "--model", tiny.save(knowing, tmp_path))
     assert printed.count("\nok ") == 6 and "16 of 16" in printed and "in all" in printed
+    assert "captions:" in printed and "photos at a time" in printed
 
 
 @torch.no_grad()

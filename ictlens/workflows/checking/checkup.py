@@ -1,13 +1,15 @@
 """`check_model`: the trials, the memory plan and the forecast, as one report."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import torch
 
-from ictlens.core.errors import first_line
+from ictlens.core.errors import InputError, first_line
 from ictlens.core.tables import Table
+from ictlens.evaluation.memory import MemoryPlan
 from ictlens.models.hooked import HookedLVLM
 from ictlens.workflows.checking.forecast import forecast
 from ictlens.workflows.checking.trials import Failure, Trials
@@ -58,14 +60,16 @@ def check_model(model: HookedLVLM, *, on_outcome: Callable[[Outcome], object] = 
 
     `on_outcome` gets each trial's result as soon as it is known. The model must have no hooks on it.
     """
-    trials, outcomes = Trials(model), list[Outcome]()
+    trials, outcomes, memory = Trials(model), list[Outcome](), ""
+    with suppress(InputError):  # a prompt that cannot be made is for the trials to report
+        memory = str(MemoryPlan.of(model))
     with torch.no_grad():
         for trial in (trials.numbers, trials.hooks, trials.padding, trials.engines, trials.precision, trials.answers):
             unusable = bool(outcomes) and outcomes[0].status != "ok"
             outcomes.append(Outcome(trial.__name__, "not run", "") if unusable else _outcome(trial))
             on_outcome(outcomes[-1])
         passed = all(outcome.status == "ok" for outcome in outcomes)
-        return Checkup(outcomes, "", forecast(model) if passed else {})
+        return Checkup(outcomes, memory, forecast(model) if passed else {})
 
 
 def _outcome(trial: Callable[[], str]) -> Outcome:
