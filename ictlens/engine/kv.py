@@ -27,8 +27,10 @@ class Store:
         if size > self.room:
             self.room = min(self._planned, size + size // 2) if size <= self._planned else size + max(_SPARE, size // 8)
 
-    def write(self, layer: int, first_lane: int, start: int, keys: Keys, values: Keys) -> Tensor:
-        """Put keys and values at a lane and slot. Gives all that those lanes hold, as [2, lane, kv_head, slot, d]."""
+    def write(
+        self, layer: int, first_lane: int, start: int, keys: Keys, values: Keys, size: int = 0
+    ) -> tuple[Keys, Keys]:
+        """Put keys and values at a lane and a slot. Gives those of the same lanes' first `size` slots."""
         stored = self.layers.get(layer)
         if stored is None or stored.shape[3] < self.room:
             # Zeros, since a mask hides no NaN.
@@ -36,9 +38,11 @@ class Store:
             if stored is not None:
                 larger[:, :, :, : stored.shape[3]] = stored
             stored = self.layers[layer] = larger
-        lanes, end = stored[:, first_lane : first_lane + len(keys)], start + keys.shape[2]
-        lanes[0, :, :, start:end], lanes[1, :, :, start:end] = keys, values
-        return lanes
+        lanes = stored if keys.shape[0] == self.lanes else stored.narrow(1, first_lane, keys.shape[0])
+        for slots, new in zip(lanes.narrow(3, start, keys.shape[2]).unbind(), (keys, values), strict=True):
+            slots.copy_(new)
+        keys, values = lanes.narrow(3, 0, size).unbind()
+        return keys, values
 
 
 class Relay(Cache):

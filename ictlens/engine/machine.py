@@ -51,15 +51,20 @@ class Machine:
         return self.model.parts
 
     @contextmanager
-    def running(self, hooks: FwdHooks | None = None, inputs: Mapping[str, Any] | None = None) -> Iterator[None]:
-        """The context of a pass, with hooks that have accepted the model already."""
+    def running(
+        self, hooks: FwdHooks | None = None, inputs: Mapping[str, Any] | None = None, *, onednn: bool = True
+    ) -> Iterator[None]:
+        """The context of a pass, with hooks that have accepted the model already.
+
+        Finding the products for `onednn` slows every other operation, so a pass that picks its own kernels omits it.
+        """
         parts = self.parts
         with (
             self.model.run.driving(inputs, checked=True),
             uncompiled(),
             self.model.scope(hooks or []),
             torch.set_grad_enabled(self.grad),
-            fast_kernels(parts.device, parts.dtype, parts.decoder.config.hidden_size),
+            fast_kernels(parts.device, parts.dtype, parts.decoder.config.hidden_size if onednn else 0),
         ):
             yield
 

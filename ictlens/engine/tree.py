@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple, cast
+from functools import cached_property, partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,12 +16,14 @@ from ictlens.core.devices import on_host
 from ictlens.core.heads import Site, hook_name
 from ictlens.core.interventions import FwdHooks, Intervention, Packable, phases_of
 from ictlens.core.shift import Shift
+from ictlens.engine.direct import Layer, direct_layers, run_directly
 from ictlens.engine.encoded import Encoded, joined
 from ictlens.engine.kv import Relay, Store
 from ictlens.engine.machine import Machine
 from ictlens.engine.packed import Lanes, packed_attention
 from ictlens.models.attention import attending_with
 from ictlens.models.budget import runs
+from ictlens.models.kernels import linear_kernel
 from ictlens.models.parts import inputs_of
 from ictlens.models.vision.views import has_keys
 
@@ -72,6 +74,20 @@ class _Token(NamedTuple):
     shift: Intervention | None
 
 
+class _Step(NamedTuple):
+    """One pass, which writes to the lanes from `first_lane` on, and to the slots from `start` on."""
+
+    first_lane: int
+    start: int
+    lanes: Lanes
+    arguments: dict[str, Any]
+    steering: FwdHooks
+    last: Int[Tensor, "branch"]
+    """Where in the row each branch ends."""
+    ends: tuple[Int[Tensor, "branch"], Int[Tensor, "branch"]]
+    """The same as a lane, and a token in it."""
+
+
 class TokenTree:
     """A KV cache that holds each prefix once, in a lane of its own, and any number of sequences that continue them."""
 
@@ -112,6 +128,10 @@ class TokenTree:
         """Forget all but the first `size` slots."""
         self.size = size
 
+    @cached_property
+    def _direct(self) -> list[Layer] | None:
+        return direct_layers(self.machine.parts)
+
     def prune(self, nodes: Sequence[Node], since: int) -> list[Node]:
         """Of the slots from `since` on, keep only those that lead to `nodes`, which come back moved."""
         kept = np.unique(np.concatenate([node.seen[node.seen >= since] for node in nodes]))
@@ -140,6 +160,9 @@ class TokenTree:
             ends.append(node)
         self.size += max(map(len, new.values()))
         self.store.reserve(self.size)
+        direct = not keep and all(map(_is_simple, branches))
+        if not direct:  # a new prompt, before which the model may have got hooks or adapters
+            vars(self).pop("_direct", None)
         limit = self._tokens_per_pass // (_PATTERN_COST if any(map(has_keys, keep)) else 1)
 
         def fits(lanes: list[int]) -> bool:
@@ -150,16 +173,15 @@ class TokenTree:
         for lanes in runs(sorted(new), fits):
             rows += (some := [row for row, node in enumerate(ends) if lanes[0] <= node.lane <= lanes[-1]])
             tokens = [new.get(lane, {}) for lane in range(lanes[0], lanes[-1] + 1)]
-            grown.append(self._pass(lanes[0], start, tokens, [ends[row] for row in some], keep))
+            step = self._step(lanes[0], start, tokens, [ends[row] for row in some])
+            grown.append(self._directly(step, self._direct) if direct and self._direct else self._pass(step, keep))
         order = torch.from_numpy(np.argsort(rows))
         hidden, *kept = (parts[0] if len(parts) == 1 else torch.cat(parts)[order] for parts in zip(*grown, strict=True))
         return Growth(ends, hidden, kept)
 
-    def _pass(
-        self, first_lane: int, start: int, new: list[dict[_Token, Node]], ends: list[Node], keep: Sequence[str]
-    ) -> list[Tensor]:
-        """Run the new tokens of some adjacent lanes. Gives the hidden states at `ends`, then what is kept there."""
-        machine, device = self.machine, self.machine.parts.device
+    def _step(self, first_lane: int, start: int, new: list[dict[_Token, Node]], ends: list[Node]) -> _Step:
+        """The pass that runs the new tokens of some adjacent lanes."""
+        device = self.machine.parts.device
         lanes, tokens = Lanes(list(map(len, new)), device), [token for lane in new for token in lane]
         places = np.array([(node.lane - first_lane) * lanes.shape[1] + node.seen[-1] - start for node in ends])
         numbers = [[token.id for token in tokens], [token.parent.position for token in tokens]]
@@ -167,30 +189,48 @@ class TokenTree:
         # One copy, since each makes the host wait for the device.
         sent = torch.from_numpy(np.concatenate(numbers).astype(np.int64)).to(device)
         ids, positions, last, end_lanes, end_tokens = sent.split(list(map(len, numbers)))
-        kept = {}
+        masks = self._masks(lanes, [node for lane in new for node in lane.values()])
+        arguments = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": masks}
+        steering = self._steering([token.shift for token in tokens])
+        return _Step(first_lane, start, lanes, arguments, steering, last, (end_lanes, end_tokens))
+
+    def _pass(self, step: _Step, keep: Sequence[str]) -> list[Tensor]:
+        """The hidden states at the branches' ends, then what is kept there."""
+        machine, lanes, kept = self.machine, step.lanes, {}
 
         def read(x: Tensor, hook: HookPoint) -> None:
-            at = (end_lanes.to(x.device), slice(None), end_tokens.to(x.device))
-            kept[hook.name] = x[at] if has_keys(str(hook.name)) else x[0, last.to(x.device)]
+            if has_keys(str(hook.name)):
+                kept[hook.name] = x[step.ends[0].to(x.device), :, step.ends[1].to(x.device)]
+            else:
+                kept[hook.name] = x[0, step.last.to(x.device)]
 
         def update(layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-            stored = self.store.write(layer, first_lane, start, lanes.fold(keys), lanes.fold(values))
-            return stored[0, :, :, : self.size], stored[1, :, :, : self.size]
+            return self.store.write(layer, step.first_lane, step.start, lanes.fold(keys), lanes.fold(values), self.size)
 
-        reading: FwdHooks = [(name, read) for name in keep]
-        masks = self._masks(lanes, [node for lane in new for node in lane.values()])
         with (
-            machine.running(self._steering([token.shift for token in tokens]) + reading),
+            machine.running([*step.steering, *((name, read) for name in keep)]),
             attending_with(packed_attention, machine.parts.decoder.layers, machine.model.run, lanes),
         ):
-            hidden = machine.parts.decoder(
-                input_ids=ids[None],
-                position_ids=positions[None],
-                attention_mask=masks,
-                past_key_values=Relay(update),
-                use_cache=True,
-            ).last_hidden_state
-        return [hidden[0, last.to(hidden.device)], *on_host([kept[name] for name in keep])]
+            hidden = machine.parts.decoder(**step.arguments, past_key_values=Relay(update), use_cache=True)[0]
+        return [hidden[0, step.last.to(hidden.device)], *on_host([kept[name] for name in keep])]
+
+    def _directly(self, step: _Step, layers: list[Layer]) -> list[Tensor]:
+        """What `_pass` gives, for generated tokens whose only steering is added to `z`."""
+        decoder, lanes, adding = self.machine.parts.decoder, step.lanes, dict(step.steering)
+        config, masks = decoder.config, step.arguments["attention_mask"]
+        masks = [masks[kind] for kind in config.layer_types] if isinstance(masks, dict) else [masks] * len(layers)
+        counts = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
+
+        def attend(layer: int, heads: Tensor, scale: float) -> Tensor:
+            queries, keys, values = lanes.fold(heads).split_with_sizes(counts, 1)
+            keys, values = self.store.write(layer, step.first_lane, step.start, keys, values, self.size)
+            z = lanes.unfold(packed_attention(queries, keys, values, masks[layer], scale)).flatten(2)
+            return add(z, None) if adding and (add := adding.get(hook_name("z", layer))) else z
+
+        with self.machine.running(onednn=False):
+            (x,), given = inputs_of(decoder.layers[0], lambda: decoder(**step.arguments, use_cache=False))
+            x = run_directly(layers, x, given["position_embeddings"], attend, linear_kernel(x))
+            return [decoder.norm(x)[0, step.last]]
 
     def _masks(self, lanes: Lanes, nodes: list[Node]) -> Tensor | dict[str, Tensor]:
         parts = self.machine.parts
@@ -234,6 +274,12 @@ class TokenTree:
             tables = self._tables[site][1]
             hooks += [(hook_name(site, layer), partial(_add_rows, tables[layer], index)) for layer in tables]
         return hooks
+
+
+def _is_simple(branch: Branch) -> bool:
+    """Whether it is a generated token, with no steering but a constant one of the heads."""
+    shift = branch.steering(0)
+    return branch.generated and (shift is None or (isinstance(shift, Shift) and shift.site == "z"))
 
 
 def _add_rows(table: Float[Tensor, "shift width"], index: Int[Tensor, "token"], x: Tensor, hook: HookPoint) -> Tensor:

@@ -1,7 +1,7 @@
 """The kernels of the engines' passes: faster float32 matrix products for CPUs with AVX-512, and a GPU's attention."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -63,18 +63,24 @@ def _attention(*inputs: Float[Tensor, "batch head pos d_head"], scale: float) ->
 @contextmanager
 def fast_kernels(device: torch.device, dtype: torch.dtype, width: int = _WIDE) -> Iterator[None]:
     """A context for the passes of a model of this `width`. `torch.backends.mkldnn.enabled = False` turns it off."""
-    if device.type == "cuda" and torch.backends.cuda.cudnn_sdp_enabled():
-        # cuDNN's attention plans afresh for each new shape, and hardly two of the engines' passes have the same.
-        torch.backends.cuda.enable_cudnn_sdp(False)
-        try:
-            yield
-        finally:
-            torch.backends.cuda.enable_cudnn_sdp(True)
-        return
+    onednn = _suits_onednn(device, dtype, width) and not IN_USE.get()
+    # On an accelerator, photos run in batches, which round otherwise too.
+    with ExitStack() as stack, IN_USE.set(IN_USE.get() or onednn or device.type != "cpu"):
+        if device.type == "cuda":
+            # cuDNN's attention plans afresh for each new shape, and hardly two of the engines' passes have the same.
+            stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        if onednn:
+            stack.enter_context(_OneDnn())
+        yield
+
+
+def linear_kernel(rows: Float[Tensor, "1 token d_model"]) -> Callable[..., Tensor]:
+    """The faster `linear` for these rows, without gradients. With one or two, reading the weights is all the cost."""
+    many = rows.shape[1] > 2 and _suits_onednn(rows.device, rows.dtype, rows.shape[2])
+    return onednn_linear if many else nn.functional.linear
+
+
+def _suits_onednn(device: torch.device, dtype: torch.dtype, width: int) -> bool:
     usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled and width >= _WIDE
-    suited = (device.type, dtype, torch.backends.cpu.get_cpu_capability()) == ("cpu", torch.float32, "AVX512")
-    if not (usable and suited) or IN_USE.get():
-        yield
-        return
-    with _OneDnn(), IN_USE.set(True):
-        yield
+    return usable and (device.type, dtype, torch.backends.cpu.get_cpu_capability()) == ("cpu", torch.float32, "AVX512")

@@ -16,6 +16,7 @@ from ictlens.models import kernels
 from ictlens.models.families import Family
 from ictlens.models.identity import active_adapters, patches
 from ictlens.models.parts import Parts
+from ictlens.models.windows import windows_together
 
 type _Features = list[list[Tensor]]
 """One image's projected tokens, then what Qwen3-VL adds to them after each of its first layers.
@@ -134,7 +135,8 @@ class ImageMemo:
         return []
 
     def _encode(self, kind: str, arguments: Mapping[str, Any], n_images: int) -> list[_Features]:
-        with torch.inference_mode(False), torch.no_grad():  # so that a later run with gradients can use them
+        faster = windows_together(self._tower() if kernels.IN_USE.get() else ())
+        with torch.inference_mode(False), torch.no_grad(), faster:  # so that a later run with gradients can use them
             output = getattr(self._parts.core, f"get_{kind}_features")(**arguments, return_dict=True)
             self._forms[kind] = type(output), isinstance(output.pooler_output, Tensor)
             levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import oracle
 import pytest
+import tiny
 import torch
 from conftest import picture
 from oracle import close, random_shift
@@ -13,10 +14,12 @@ from ictlens import ICT, InputError, Stepwise, collect, evaluate
 from ictlens.core.answers import Task
 from ictlens.core.workers import Ahead
 from ictlens.engine.decoder import Request
+from ictlens.engine.direct import direct_layers
 from ictlens.engine.reading import read
 from ictlens.engine.scene import Scene, scenes
 from ictlens.engine.tree import TokenTree
 from ictlens.models.budget import Budget
+from ictlens.models.windows import windows_together
 
 PROMPTS = ["Is there a cat in the image?", "What is it?", "Is there a dog in the image? Please answer yes or no."]
 PICTURES = [picture(seed, size) for seed, size in enumerate([(60, 44), (40, 56), (48, 48), (30, 70)])]
@@ -122,3 +125,39 @@ def test_threads_work_ahead_within_bounds_and_raise_in_order():
         with pytest.raises(InputError, match="seven"):
             next(results)
     assert max(started) <= 8
+
+
+def test_generated_tokens_run_directly_unless_a_layer_is_of_another_kind(cpu_family):
+    other = cpu_family.parts.decoder.config.model_type in ("gemma3_text", "qwen3_vl_text")
+    assert (direct_layers(cpu_family.parts) is None) == other
+
+
+@pytest.mark.parametrize("part", ["", "input_layernorm", "self_attn.v_proj", "mlp", "mlp.act_fn"])
+def test_a_torch_hook_acts_on_generated_tokens_whenever_it_was_added(model, part):
+    scene = Scene(model.shared_prefix(), PICTURES[0], seed=0)
+
+    def reply():
+        return Stepwise()(scene, PROMPTS[1:2], [None], Task(8))[0, 0].text
+
+    def negate_steps(module, args, output):
+        return -output if output.shape[1] == 1 else output
+
+    before = reply()
+    with model.parts.decoder.layers[1].get_submodule(part).register_forward_hook(negate_steps):
+        assert reply() == model.generate(PROMPTS[1], image=scene.image, max_new_tokens=8) != before
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("largest", [16, 256], ids=["windows", "whole photos too"])
+def test_qwens_windows_attend_in_one_call_as_they_do_one_by_one(monkeypatch, largest):
+    qwen, calls, attend = tiny.build("qwen2_5_vl"), [], torch.nn.functional.scaled_dot_product_attention
+    inputs, tower = qwen.prepare(PROMPTS, image=PICTURES[:3]), qwen.parts.core.visual
+    expected = tower(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output
+    monkeypatch.setattr("ictlens.models.windows._LARGEST", largest)
+    monkeypatch.setattr(
+        torch.nn.functional, attend.__name__, lambda *args, **more: calls.append(1) or attend(*args, **more)
+    )
+    with windows_together(tower.modules()):
+        close(tower(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output, expected, 1e-5)
+    assert len(calls) == (1 + 3 if largest == 16 else 2)
+    assert not any("forward" in vars(module) for module in tower.modules())

@@ -1,0 +1,42 @@
+"""How often the host waits for a device. `pytest --device one-gpu -s tests/devices/test_waits.py` prints the counts."""
+
+import pytest
+import simulated
+import tiny
+from conftest import write_coco
+
+from ictlens import build_questions, collect, evaluate
+from ictlens.tasks.base import Item
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    return write_coco(tmp_path_factory.mktemp("many"), 32, seed=2)
+
+
+@pytest.mark.parametrize("kind", ["llava", "qwen2_5_vl", "idefics3"])
+def test_yes_no_questions_wait_at_most_ten_times_a_photo(kind, many):
+    model, questions = tiny.place(tiny.build(kind), "one-gpu"), build_questions(many)
+    model.id  # noqa: B018  # the first look at a model sketches each of its weights
+    with simulated.counted() as counts:
+        evaluate(model, questions, max_new_tokens=1, progress=False)
+    print(f"\n{kind}, plain: {counts['waits'] / len(many):.1f} waits per photo")
+    assert counts["waits"] <= 10 * len(many)
+
+
+@pytest.mark.parametrize("job", ["steered", "vcd", "captions", "collect"])
+def test_other_jobs_wait_at_most_ten_times_a_photo(model, ict, many, job):
+    twin = tiny.place(model, "one-gpu")
+    questions, options = build_questions(many), {"steering": ict, "progress": False}
+    captions = [Item(number, photo.image, "Describe it.") for number, photo in enumerate(many)]
+    work = {
+        "steered": lambda: evaluate(twin, questions, methods=["ict", "ict-plus"], **options),
+        "vcd": lambda: evaluate(twin, questions, methods=["vcd"], **options),
+        "captions": lambda: evaluate(twin, captions, methods=["ict"], max_new_tokens=16, **options),
+        "collect": lambda: collect(twin, questions, lambda name: name.endswith("hook_z"), progress=False),
+    }[job]
+    twin.id  # noqa: B018
+    with simulated.counted() as counts:
+        work()
+    print(f"\n{job}: {counts['waits'] / len(many):.1f} waits per photo")
+    assert counts["waits"] <= 10 * len(many)
