@@ -23,9 +23,12 @@ def tensor_hash(tensor: Tensor) -> str:
 
 def tensor_hashes(tensors: Iterable[Tensor], *, portable: bool = True) -> list[str]:
     """Each tensor's hash. If they need not be `portable` between devices, a GPU sends only sums to the host."""
-    values = list(tensors)
     if not portable:
-        values = on_host([each if each.is_cpu or each.is_meta else _folded(each) for each in values])
+        given = list(tensors)
+        values = on_host([each if each.is_cpu or each.is_meta else _folded(each) for each in given])
+        hashes = zip(given, values, tensor_hashes(values), strict=True)
+        return [hashed if each is value else f"{hashed} {each.shape} {each.dtype}" for each, value, hashed in hashes]
+    values = list(tensors)
     if sum(each.nbytes for each in values) < _WORTH_THREADS:
         return list(map(tensor_hash, values))
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # xxhash lets go of the interpreter lock
@@ -42,5 +45,4 @@ def _folded(tensor: Tensor) -> Tensor:
     if (short := -len(data) % (8 * _ROW)) or data.storage_offset() % 8:
         data = torch.cat([data, data.new_zeros(short)])
     table = data.view(torch.int64).view(-1, _ROW)
-    sizes = [torch.full((1,), size, dtype=torch.int64, device=data.device) for size in (*tensor.shape, tensor.itemsize)]
-    return torch.cat([table.sum(0), table.sum(1), *sizes])
+    return torch.cat([table.sum(0), table.sum(1)])

@@ -1,26 +1,31 @@
-"""The decoder's layers for generated tokens, written out in few operations.
+"""The decoder's layers for prefixes and generated tokens, written out in few operations.
 
 For one token, Python's work around the matrix products takes as long as they do, and on a GPU far longer. So layers of
 the plain Llama kind that carry no hook are run from here. All others run their own `forward`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from ictlens.models.parts import Parts
+from ictlens.models.kernels import linear_kernel
+from ictlens.models.parts import Parts, inputs_of
 from ictlens.models.private import attention_implementation, torch_hooks
 
 _KNOWN = {
     f"transformers.models.{each}.modeling_{each}" for each in ("llama", "mistral", "qwen2", "qwen2_vl", "qwen2_5_vl")
 }
 
-type Linear = Callable[..., Tensor]
-type Attend = Callable[[int, Float[Tensor, "1 head token d_head"], float], Float[Tensor, "1 token width"]]
-"""From a layer's number, its rotated queries and keys and its values side by side, and its scale, to `z`."""
+type Attend = Callable[
+    [int, Float[Tensor, "batch head token d_head"], float], Float[Tensor, "batch token width"] | None
+]
+"""From a layer's number, its rotated queries and keys and its values side by side, and its scale, to `z`.
+
+None ends the run.
+"""
 
 
 class _Projection(NamedTuple):
@@ -76,28 +81,29 @@ def _is_untouched(module: nn.Module) -> bool:
 
 
 def run_directly(
-    layers: Sequence[Layer],
-    x: Float[Tensor, "1 token d_model"],
-    rotary: Sequence[Float[Tensor, "1 token d_head"]],
-    attend: Attend,
-    linear: Linear,
-) -> Float[Tensor, "1 token d_model"]:
-    """The residual stream after the last layer. `linear` is the kernel for plain matrices."""
+    parts: Parts, layers: Sequence[Layer], arguments: Mapping[str, Any], attend: Attend
+) -> Float[Tensor, "batch token d_model"]:
+    """The residual stream after the last layer. The decoder's own `forward` makes the embeddings and the rotations."""
+    (x,), given = inputs_of(parts.decoder.layers[0], lambda: parts.decoder(**{**arguments, "use_cache": False}))
+    cos, sin = (each[:, :, None] for each in given["position_embeddings"])
+    d_head, linear, rms_norm = sin.shape[-1], linear_kernel(x), nn.functional.rms_norm
+    sin = torch.cat([-sin[..., : d_head // 2], sin[..., d_head // 2 :]], -1)
+    n_values = parts.decoder.config.num_key_value_heads
 
     def project(projection: _Projection, x: Tensor) -> Tensor:
         return projection.module(x) if projection.tensors is None else linear(x, *projection.tensors)
 
-    (cos, sin), rms_norm = rotary, nn.functional.rms_norm
-    d_head = sin.shape[-1]
-    sin = torch.cat([-sin[..., : d_head // 2], sin[..., d_head // 2 :]], -1)
-    for number, ((first, second), (q, k, v, o, gate, up, down), activation, scale) in enumerate(layers):
-        normed = rms_norm(x, *first)
-        heads = torch.cat([project(q, normed), project(k, normed), values := project(v, normed)], -1)
-        heads = heads.view(1, x.shape[1], -1, d_head).transpose(1, 2)
-        turned = heads[:, : -values.shape[-1] // d_head]
+    def heads(x: Tensor, q: _Projection, k: _Projection, v: _Projection) -> Tensor:
+        together = torch.cat([project(q, x), project(k, x), project(v, x)], -1).view(*x.shape[:2], -1, d_head)
+        turned = together[:, :, :-n_values]
         swapped = turned.roll(d_head // 2, -1)
         turned.mul_(cos).addcmul_(swapped, sin)
-        x = x + project(o, attend(number, heads, scale))
-        normed = rms_norm(x, *second)
-        x = x + project(down, activation(project(gate, normed)) * project(up, normed))
+        return together.transpose(1, 2)
+
+    for number, ((first, second), (q, k, v, o, gate, up, down), activation, scale) in enumerate(layers):
+        if (z := attend(number, heads(rms_norm(x, *first), q, k, v), scale)) is None:
+            break
+        x = x + project(o, z)
+        z = rms_norm(x, *second)
+        x = x + project(down, activation(project(gate, z)) * project(up, z))
     return x

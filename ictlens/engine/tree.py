@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformer_lens.hook_points import HookPoint
+from transformers.integrations.sdpa_attention import repeat_kv
 
 from ictlens.core.devices import on_host
 from ictlens.core.heads import Site, hook_name
@@ -23,7 +25,6 @@ from ictlens.engine.machine import Machine
 from ictlens.engine.packed import Lanes, packed_attention
 from ictlens.models.attention import attending_with
 from ictlens.models.budget import runs
-from ictlens.models.kernels import linear_kernel
 from ictlens.models.parts import inputs_of
 from ictlens.models.vision.views import has_keys
 
@@ -98,11 +99,19 @@ class TokenTree:
         self.size = max(each.length for each in prefixes)
         """How many slots of each lane are in use."""
         self.store = Store(len(prefixes), self.size, spare)
+        config = machine.parts.decoder.config
+        self._heads = config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads
+        """How many queries, keys and values a token has."""
         self._tables: dict[Site, tuple[tuple[Shift, ...], dict[int, Tensor]]] = {}
 
     def prefill(self, first_lane: int, prefixes: Sequence[Encoded], shift: Intervention | None = None) -> None:
         """Run prefixes as one batch, with `shift` at every position, into the lanes from `first_lane` on."""
         machine, arguments = self.machine, joined(prefixes)
+        window = getattr(machine.parts.decoder.config, "sliding_window", None) or self.size
+        if not shift and prefixes[0].is_joinable and window >= self.size and self._direct:
+            with machine.running(onednn=False):
+                run_directly(machine.parts, self._direct, arguments, partial(self._attend_causally, first_lane))
+            return
         hooks: FwdHooks = []
         if isinstance(shift, Shift):
             hooks = shift.hooks()
@@ -118,6 +127,16 @@ class TokenTree:
         with machine.running(hooks):
             # Of the last layer, only the keys and values are ever used.
             inputs_of(decoder.layers[-1].self_attn.o_proj, lambda: decoder(**arguments))
+
+    def _attend_causally(self, first_lane: int, layer: int, heads: Tensor, scale: float) -> Tensor | None:
+        queries, keys, values = heads.split_with_sizes(self._heads, 1)
+        self.store.write(layer, first_lane, 0, keys, values)
+        if layer == len(self.machine.parts.decoder.layers) - 1:
+            return None
+        # Repeated, since a GPU has no fused kernel for shared keys in float32.
+        keys, values = (repeat_kv(each, self._heads[0] // self._heads[1]) for each in (keys, values))
+        z = scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale)
+        return z.transpose(1, 2).flatten(2)
 
     def copy(self, lane: int, source: TokenTree, root: Node) -> None:
         """Fill a lane with a prefix that another tree holds."""
@@ -219,18 +238,15 @@ class TokenTree:
         decoder, lanes, adding = self.machine.parts.decoder, step.lanes, dict(step.steering)
         config, masks = decoder.config, step.arguments["attention_mask"]
         masks = [masks[kind] for kind in config.layer_types] if isinstance(masks, dict) else [masks] * len(layers)
-        counts = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
 
         def attend(layer: int, heads: Tensor, scale: float) -> Tensor:
-            queries, keys, values = lanes.fold(heads).split_with_sizes(counts, 1)
+            queries, keys, values = lanes.fold(heads).split_with_sizes(self._heads, 1)
             keys, values = self.store.write(layer, step.first_lane, step.start, keys, values, self.size)
             z = lanes.unfold(packed_attention(queries, keys, values, masks[layer], scale)).flatten(2)
             return add(z, None) if adding and (add := adding.get(hook_name("z", layer))) else z
 
         with self.machine.running(onednn=False):
-            (x,), given = inputs_of(decoder.layers[0], lambda: decoder(**step.arguments, use_cache=False))
-            x = run_directly(layers, x, given["position_embeddings"], attend, linear_kernel(x))
-            return [decoder.norm(x)[0, step.last]]
+            return [decoder.norm(run_directly(self.machine.parts, layers, step.arguments, attend))[0, step.last]]
 
     def _masks(self, lanes: Lanes, nodes: list[Node]) -> Tensor | dict[str, Tensor]:
         parts = self.machine.parts

@@ -75,9 +75,9 @@ def fast_kernels(device: torch.device, dtype: torch.dtype, width: int = _WIDE) -
         yield
 
 
-def linear_kernel(rows: Float[Tensor, "1 token d_model"]) -> Callable[..., Tensor]:
+def linear_kernel(rows: Float[Tensor, "batch token d_model"]) -> Callable[..., Tensor]:
     """The faster `linear` for these rows, without gradients. With one or two, reading the weights is all the cost."""
-    many = rows.shape[1] > 2 and _suits_onednn(rows.device, rows.dtype, rows.shape[2])
+    many = rows.shape[:2].numel() > 2 and _suits_onednn(rows.device, rows.dtype, rows.shape[2])
     return onednn_linear if many else nn.functional.linear
 
 

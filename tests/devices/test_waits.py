@@ -8,6 +8,8 @@ from conftest import write_coco
 from ictlens import build_questions, collect, evaluate
 from ictlens.tasks.base import Item
 
+pytestmark = pytest.mark.simulated
+
 
 @pytest.fixture(scope="module")
 def many(tmp_path_factory):
