@@ -66,14 +66,19 @@ def test_an_overflow_is_found_in_its_layer(spare):
 
 
 @torch.no_grad()
-def test_a_blind_model_and_one_that_cannot_say_yes_fail_the_known_answers(knowing, spare):
+def test_a_blind_model_and_one_that_cannot_say_yes_fail_the_known_answers(spare):
     spare.parts.core.multi_modal_projector.linear_2.weight.zero_()
     answers = [spare.to_single_token(word) for word in (" Yes", " No")]
     spare.W_U[:, [token not in answers for token in range(spare.cfg.d_vocab)]] = 0
     spare.W_U[:, answers[0]] = -spare.W_U[:, answers[1]]
     assert list(found := causes(spare)) == ["answers"] and "no answer depends on the photo" in found["answers"]
-    with pytest.raises(Failure, match="neither yes nor no"):
-        Trials(tiny.build("llava")).answers()
+    with pytest.raises(Failure, match=r"neither yes nor no.*suspect the chat template"):
+        Trials(mute := tiny.build("llava")).answers()
+    prompt = "Is snow white? Please answer yes or no."
+    hidden = mute.ln_final(mute.run_with_cache(prompt)[1]["ln_final.hook_in"])[0, -1]
+    mute.W_U[:, answers[0]] = 4 * hidden / (hidden @ hidden)
+    with pytest.raises(Failure, match="without an image it does answer, so suspect the image processor"):
+        Trials(mute).answers()
 
 
 def test_a_model_that_drops_its_mask_fails_on_padding(spare):

@@ -28,6 +28,8 @@ _KNOWN = {"cat": "chelsea", "cup": "coffee", "motorcycle": "motorcycle_left", "f
 """Objects, each with the one of these sample photos that shows it."""
 _MOST_WRONG = 2
 _LONG, _SHORT = ask_about("cat") + PROMPTS["yes-no"], "Describe it."
+_NO_IMAGE = "Is snow white?" + PROMPTS["yes-no"]
+_VISION = "suspect the image processor, the vision tower or the projector"
 _STRIP = (0, 70, 451, 180)  # of the cat's photo; a model that tiles makes few tiles of it
 _REPLY = Task(max_new_tokens=6)
 _WIDEST_MARGIN_ERROR = 1.0
@@ -141,7 +143,7 @@ class Trials:
         if torch.equal(steered, self._bare):
             raise Failure(f"a change to {name} does not reach the logits")
         for layer in range(self._model.cfg.n_layers):
-            parts = sum(cache[part, layer].float() for part in ("resid_pre", "attn_out", "mlp_out"))
+            parts = torch.stack([cache[part, layer].float() for part in ("resid_pre", "attn_out", "mlp_out")]).sum(0)
             self._gap(parts, cache["resid_post", layer], f"layer {layer}'s output is not the sum of its parts")
         return f"what they read and steer, and the bare model's values, are {_apart(max(gaps))}"
 
@@ -203,16 +205,20 @@ class Trials:
 
     def answers(self) -> str:
         """The model knows what four sample photos show."""
-        names, photos = list(_KNOWN), sample_photos()
+        names, photos, path = list(_KNOWN), sample_photos(), self._path
+        if self._model.cfg.device.type == "cpu":  # where tiles would take minutes; the other trials have covered them
+            path = self._model.shared_prefix({"tiling": False})
         prompts = [ask_about(name) + PROMPTS["yes-no"] for name in names]
-        requests = [Request(Scene(self._path, photos[_KNOWN[name]].image, seed=0), prompts, [None]) for name in names]
-        task = Task(max_new_tokens=512, yes_no=True) if self._path.vocabulary.reply([]) else Question.task
+        requests = [Request(Scene(path, photos[_KNOWN[name]].image, seed=0), prompts, [None]) for name in names]
+        task = Task(max_new_tokens=512, yes_no=True) if path.vocabulary.reply([]) else Question.task
         replies = Stepwise().together(requests, task)
         given = {(shown, asked): replies[i][0, j] for i, shown in enumerate(names) for j, asked in enumerate(names)}
         if len(unread := [each.text for each in given.values() if parse_answer(each.text) is None]) > _MOST_WRONG:
+            cause = "suspect the chat template, the tokenizer or the language model's weights"
+            if parse_answer(self._model.generate(_NO_IMAGE, max_new_tokens=task.max_new_tokens)) is not None:
+                cause = f"without an image it does answer, so {_VISION}"
             raise Failure(
-                f"{len(unread)} of {len(given)} replies are neither yes nor no, such as {unread[0][:40]!r}; suspect "
-                f"the chat template, the tokenizer or the language model's weights"
+                f"{len(unread)} of {len(given)} replies are neither yes nor no, such as {unread[0][:40]!r}; {cause}"
             )
         wrong = [pair for pair, each in given.items() if parse_answer(each.text) != (pair[0] == pair[1])]
         if len(wrong) > _MOST_WRONG:
@@ -221,7 +227,7 @@ class Trials:
             raise Failure(
                 f"{len(wrong)} of {len(given)} known answers are wrong, such as {given[wrong[0]].text!r} to "
                 f"{ask_about(asked)!r} on the photo of a {shown}"
-                + "; no answer depends on the photo, so suspect the image processor, the vision tower or the projector"
+                + f"; no answer depends on the photo, so {_VISION}"
                 * blind
             )
         return f"{len(given) - len(wrong)} of {len(given)} known answers on the sample photos are right"
