@@ -26,11 +26,12 @@ _TEST = {
     "skimage:chelsea.png": {"cat": (0, 0, 400, 300)},
 }
 _UNSURE = {"skimage:camera.png": {"tree", "flag"}, "skimage:astronaut.png": {"rocket"}}
+# Present and absent objects. Some are there because SmolVLM-256M misses them, so these are no fair sample.
 _ASKED = {
-    "motorcycle_left": (("bench", "box", "shelf", "motorcycle"), ("person", "car", "dog", "ladder")),
-    "camera": (("tripod", "building", "camera", "person"), ("dog", "hat", "umbrella", "bench")),
-    "coffee": (("spoon", "saucer", "table", "cup"), ("fork", "knife", "teapot", "cookie")),
-    "astronaut": (("helmet", "flag", "rocket", "person"), ("chair", "window", "laptop", "clock")),
+    "astronaut": (("model rocket", "helmet", "flag", "person"), ("chair", "window", "laptop", "backpack")),
+    "motorcycle_left": (("box", "bench", "shelf", "tire"), ("person", "car", "dog", "ladder")),
+    "camera": (("tripod", "building", "camera", "lawn"), ("dog", "hat", "umbrella", "bench")),
+    "coffee": (("spoon", "saucer", "table", "cup"), ("fork", "knife", "teapot", "napkin")),
 }
 
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ictlens.core.answers import Answer, parse_answer
 from ictlens.core.records import Record, read_records
@@ -82,27 +81,27 @@ def disagreements(folder: Path, group: Group) -> list[Disagreement] | None:
     stored = _stored(file.parent, group, questions)
     if len(stored) < 2:
         return None
-    strict = any("accuracy_plus" in row for row in group.rows)
+    yes_no = all(row.fields.get("label") in ("yes", "no") for row in questions)
+    parse = MMEScorer.parse if any("accuracy_plus" in row for row in group.rows) else parse_answer
     found = []
     for index, row in enumerate(questions):
-        options = [str(each) for each in row.fields.get("options") or ()]
-        truth = row.fields.get("answer" if options else "label")
-        replies = {method: _reply(*each[index], options, truth, strict) for method, each in stored.items()}
+        options, truth = row.fields.get("options"), row.fields.get("label", row.fields.get("answer"))
+        options = list(map(str, options)) if isinstance(options, list) else []
+        replies = {}
+        for method, answers in stored.items():
+            answer, window = answers[index]
+            meaning: object
+            if yes_no:
+                right = (meaning := parse(answer.text)) == (truth == "yes")
+            elif options and truth:
+                right = (meaning := parse_choice(answer.text, options)) == truth
+            else:  # open replies, or a scorer of the user's own, whose reading of them is not stored
+                right, meaning = None, answer.text.strip().rstrip(".").casefold()
+            replies[method] = Reply(answer.text, meaning, right, window)
         if len({reply.meaning for reply in replies.values()}) > 1:
-            asked = row.text("image"), row.text("sha256"), str(row.get("text"))
+            asked = row.text("image"), row.text("sha256"), str(row.fields.get("text", ""))
             found.append(Disagreement(*asked, options, None if truth is None else str(truth), replies))
     return found
-
-
-def _reply(answer: Answer, window: Window | None, options: Sequence[str], truth: Any, strict: bool) -> Reply:
-    meaning: object
-    if options and truth is not None:
-        meaning = parse_choice(answer.text, options)
-    elif (truth := as_label(truth)) is not None:
-        meaning = (MMEScorer.parse if strict else parse_answer)(answer.text)
-    else:
-        meaning = answer.text.strip().rstrip(".").casefold()
-    return Reply(answer.text, meaning, None if truth is None else meaning == truth, window)
 
 
 def _stored(folder: Path, group: Group, questions: Sequence[Record]) -> dict[str, list[tuple[Answer, Window | None]]]:

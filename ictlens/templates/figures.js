@@ -10,17 +10,18 @@
       .filter((key) => /^xaxis\d*$/.test(key) && layout[key].domain && layout[`y${key.slice(1)}`]?.domain)
       .sort((a, b) => a.slice(5) - b.slice(5))
       .map((key) => ({ x: layout[key], y: layout[`y${key.slice(1)}`] }));
-    if (new Set(panels.map(({ x }) => x.domain[0])).size < 2) return height;
-    const each = Math.min(360, height * (panels[0].y.domain[1] - panels[0].y.domain[0]));
-    const whole = panels.length * (each + GAP) - GAP;
     const near = (a, b) => Math.abs(a - b) < 1e-6;
     const headings = panels.map(({ x, y }) =>
       layout.annotations?.find((note) => near(note.x, (x.domain[0] + x.domain[1]) / 2) && near(note.y, y.domain[1])),
     );
+    const heading = headings.some(Boolean) ? 26 : 0; // room under the legend
+    if (!heading && new Set(panels.map(({ x }) => x.domain[0])).size < 2) return height;
+    const each = Math.min(360, height * (panels[0].y.domain[1] - panels[0].y.domain[0]));
+    const whole = heading + panels.length * (each + GAP) - GAP;
     const titles = { x: panels.find(({ x }) => x.title)?.x.title, y: panels[0].y.title };
     panels.forEach(({ x, y }, index) => {
-      const top = 1 - (index * (each + GAP)) / whole;
-      Object.assign(headings[index] ?? {}, { x: 0.5, y: top });
+      const top = 1 - (heading + index * (each + GAP)) / whole;
+      Object.assign(headings[index] ?? {}, { x: 0.5, y: top, font: { size: 13 } });
       Object.assign(x, { domain: [0, 1], title: { ...(x.title ?? titles.x), standoff: 6 } });
       Object.assign(y, { domain: [Math.max(0, top - each / whole), top], title: y.title ?? titles.y });
       if (y.matches) y.showticklabels = panels[0].y.showticklabels;

@@ -4,14 +4,17 @@ Plotly gives a notebook only JSON, which an extension of JupyterLab draws and an
 The HTML needs plotly's script, of 5 MB, which only one output of a kernel carries.
 """
 
+import base64
+import hashlib
 import json
 import sys
+from functools import cache
 from typing import Any
 from uuid import uuid4
 
 import plotly.graph_objects as go
 import plotly.io
-from plotly.offline import get_plotlyjs_version
+from plotly.offline import get_plotlyjs, get_plotlyjs_version
 
 from ictlens.core.templating import render
 
@@ -37,6 +40,14 @@ class _Script:
 _SCRIPT = _Script()
 
 
+@cache
+def _published() -> dict[str, str]:
+    """The attributes of a script element that fetches this very script from plotly, and runs no other."""
+    digest = base64.b64encode(hashlib.sha256(get_plotlyjs().encode()).digest()).decode()
+    source = f"https://cdn.plot.ly/plotly-{get_plotlyjs_version()}.min.js"
+    return {"src": source, "integrity": f"sha256-{digest}", "crossOrigin": "anonymous"}
+
+
 class Figure(go.Figure):
     """A plotly figure. A renderer or an option that the user chose is left to plotly."""
 
@@ -56,6 +67,6 @@ class Figure(go.Figure):
         drawn = json.loads(self.to_json()) | {
             "config": config | plotly.io.renderers[plotly.io.renderers.default].config
         }
-        values = {"id": f"plot-{uuid4()}", "carries": _SCRIPT.is_needed(shell), "version": get_plotlyjs_version()}
+        values = {"id": f"plot-{uuid4()}", "carries": _SCRIPT.is_needed(shell), "published": _published()}
         shell.display_pub.publish({_JSON: drawn, "text/html": render("notebook_figure.html", drawn=drawn, **values)})
         return True

@@ -95,7 +95,7 @@ def benchmarks_of(results: Results) -> list[dict[str, Any]]:
 
 
 def _holds_results(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() == ".json"
+    return (path / "answers").is_dir() or (path / "results.json").is_file() or path.suffix.lower() == ".json"
 
 
 def _warnings(results: Sequence[Results]) -> list[str]:

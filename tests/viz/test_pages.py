@@ -10,13 +10,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import picture
+from conftest import picture, write_lines
 from PIL import Image
+from plotly.offline import get_plotlyjs
 
 from ictlens import ICT, InputError, Results, compare, evaluate, sweep, write_comparison, write_report
 from ictlens.core.answers import parse_answer
 from ictlens.core.images import open_image
 from ictlens.core.page import Page
+from ictlens.evaluation.disagreements import disagreements
+from ictlens.evaluation.rows import comparable
 from ictlens.evaluation.side_by_side import write_replies
 from ictlens.viz.report import REPORT, write_sweep
 from ictlens.workflows import demo as demo_workflow
@@ -177,6 +180,39 @@ def test_photos_are_found_by_their_bytes_or_else_named(run, tmp_path):
         photos(both / "out", images=tmp_path / "absent")
 
 
+@pytest.mark.parametrize(
+    ("asked", "plain", "same", "other", "change"),
+    [
+        ({"options": ["a cat", "a dog"], "answer": "B"}, "A", "The answer is (A)", "(B) a dog", "fixes"),
+        ({"label": "yes"}, "Yes", "<think>No?</think> yes!", "A cat.", "breaks"),
+        ({"label": 1}, "Two.", " two", "Three", "changes"),
+        ({}, "A cat.", "a cat", "A dog.", "changes"),
+    ],
+    ids=["choice", "yes or no", "another scorer", "open"],
+)
+def test_replies_differ_by_what_the_scorer_reads_in_them(tmp_path, asked, plain, same, other, change):
+    folder, given = tmp_path / "answers" / "b", {"plain": plain, "sampled#0": same, "sampled#1": other, "stray": other}
+    write_lines(
+        folder / "_questions.jsonl", [{"question_id": 1, "image": "a.png", "text": "?", "sha256": "0", **asked}]
+    )
+    for name, text in given.items():
+        write_lines(
+            folder / f"{name}.jsonl", [{"settings": {"format": 2, "method": name}}, {"question_id": 1, "answer": text}]
+        )
+    (group,) = comparable({"benchmark": "b", "method": name} for name in ("sampled", "plain"))
+    (found,) = disagreements(tmp_path, group)
+    assert [methods for _, methods in found.sides()] == [["plain", "sampled, draw 0"], ["sampled, draw 1"]]
+    assert found.changes("plain") == {"sampled, draw 1": change}
+
+
+def test_a_cross_fitted_yes_bias_has_the_answers_that_were_scored(model, questions, tmp_path):
+    results = evaluate(model, questions, methods=["yes-bias"], max_new_tokens=1, out=tmp_path, progress=False)
+    plain, biased = (results.answers["random", name] for name in ("plain", "yes-bias"))
+    expected = [biased[key] for key in plain if parse_answer(plain[key]) != parse_answer(biased[key])]
+    found = disagreements(results.folder, *comparable(results.rows))
+    assert expected and [each.replies["yes-bias"].text for each in found] == expected
+
+
 def test_a_caveat_stands_with_the_rows_that_it_is_about(tmp_path):
     flattered = "a: 3 photos that the steering was fitted or tuned on were kept, which flatters the result."
     rows = [
@@ -236,6 +272,8 @@ def test_every_page_fits_a_phone_and_sends_no_chart_away(run, demo, model, ict, 
         assert tab.evaluate("document.documentElement.scrollWidth") == 390, file.name
         assert tab.evaluate(STICKING_OUT) == [], file.name
     panels = [each.bounding_box() for each in tab.locator(".nsewdrag").all()]
+    legend, heading = (tab.locator(part).first.bounding_box() for part in ("g.legend", ".annotation"))
+    assert legend["y"] + legend["height"] <= heading["y"]
     assert len(panels) == 4 and all(panel["width"] > 270 for panel in panels)
 
     tab.set_viewport_size({"width": 1280, "height": 800})
@@ -268,6 +306,13 @@ def test_figures_of_a_freshly_run_notebook_survive_its_export(tab, tmp_path):
     tab.evaluate("drawn => { Plotly.newPlot(document.body.appendChild(document.createElement('p')), drawn) }", drawn)
     buttons = tab.locator(".modebar-btn").evaluate_all("all => all.map((each) => each.dataset.title)")
     assert buttons.count("Zoom") == 3 and not [name for name in buttons if "Share" in name]
+
+    # With the first figure's cell deleted, the second fetches the script, here from a stand-in.
+    tab.route(
+        "**/plotly-*", lambda route: route.fulfill(body=get_plotlyjs(), headers={"Access-Control-Allow-Origin": "*"})
+    )
+    (tmp_path / "alone.html").write_text(f"<meta charset=utf-8>{shown[1]['text/html']}", encoding="utf-8")
+    assert opened(tab, tmp_path / "alone.html").text_content(".gtitle") == "two"
 
 
 def test_the_cell_that_carries_plotlys_script_gets_it_again_when_it_is_rerun():
