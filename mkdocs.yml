@@ -7,7 +7,7 @@ nav:
   - index.md
   - Look inside: [hooks.md, prompts.md, vision.md, transformerlens.md, causal.md, probes.md, pictures.md, exploring.md]
   - Steer: [shifts.md, adding-a-method.md, method.md, plus.md]
-  - Score: [benchmarks.md, scoring.md, cli.md]
+  - Score: [benchmarks.md, scoring.md, pages.md, cli.md]
   - Look up: [models.md, provenance.md, files.md, limits.md]
   - Measured: [results.md, tracing.md, performance.md]
   - Build: [architecture.md, adding-a-family.md, contributing.md]
