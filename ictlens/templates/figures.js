@@ -37,10 +37,11 @@
     const top = { orientation: "h", yref: "container", y: 1, yanchor: "top", xref: "container" };
     layout.legend = { ...layout.legend, ...top, x: 0, xanchor: "left", maxheight: 400, tracegroupgap: 0 };
     const bar = layout.coloraxis?.colorbar;
-    if (bar) Object.assign(bar, top, { x: 0.5, len: 0.9, title: { ...bar.title, side: "top" } });
+    if (bar) Object.assign(bar, { orientation: "h", y: 1, yanchor: "bottom", title: { ...bar.title, side: "top" } });
+    if (bar) margin.t = 75;
     const named = data.filter((trace) => trace.name && trace.showlegend !== false && layout.showlegend !== false);
     const inLine = named.some((trace) => trace.name.length > 14) ? 1 : 2;
-    layout.height = height + margin.t + margin.b + (bar ? 75 : 0) + 19 * Math.ceil(named.length / inLine);
+    layout.height = height + margin.t + margin.b + 19 * Math.ceil(named.length / inLine);
     layout.font = { ...layout.font, size: 11 };
     for (const [key, axis] of Object.entries(layout)) {
       if (key.startsWith("xaxis") && axis.title?.text) axis.title.text = axis.title.text.replace(/(.{20,}?) /g, "$1<br>");

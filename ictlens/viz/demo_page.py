@@ -56,8 +56,12 @@ class Demo:
 
     def findings(self) -> list[str]:
         """What the held-out results say of the method that is explained, and of all."""
-        own = tally(row for row in self.held_out.rows if row["method"] == METHOD)
-        return [f"ICT {own}."] * bool(own) + [finding(comparable(self.held_out.rows))]
+        own = [row for row in self.held_out.rows if row["method"] == METHOD and standing(row)]
+        against_bias = {words for row in own for baseline, words in standing(row).items() if baseline != PLAIN}
+        meaning = " So here it gains no more than a push towards yes does." * (
+            bool(against_bias) and BETTER not in against_bias
+        )
+        return [f"ICT {tally(own)}.{meaning}"] * bool(own) + [finding(comparable(self.held_out.rows))]
 
     def __str__(self) -> str:
         question, width = self.example.question, max(map(len, self.example.said)) + 1

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import shlex
 import shutil
 from collections import Counter
 from dataclasses import replace
@@ -10,11 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import typer
 from conftest import picture, write_lines
 from PIL import Image
 from plotly.offline import get_plotlyjs
 
 from ictlens import ICT, InputError, Results, compare, evaluate, sweep, write_comparison, write_report
+from ictlens.cli import app
 from ictlens.core.answers import parse_answer
 from ictlens.core.images import open_image
 from ictlens.core.page import Page
@@ -114,6 +117,13 @@ def test_the_demo_leads_with_the_models_own_answers_and_shows_whatever_is_shippe
         assert f"{100 * row['accuracy']:.1f}" in line
         wins = min(row.get("accuracy_vs_plain_low", 0), row.get("accuracy_vs_yes_bias_low", 0)) > 0
         assert ("beats plain and yes-bias" in line) == (wins and not row.get("control"))
+    own = [row for row in shown.held_out.rows if row["method"] == "ict"]
+    beats_bias = any(row.get("accuracy_vs_yes_bias_low", 0) > 0 for row in own)
+    assert ("no more than a push" in tab.inner_text(".finding")) != beats_bias
+    for line in "\n".join(tab.locator("pre").all_inner_texts()).splitlines():
+        if command := line.partition("ictlens ")[2]:
+            name, *arguments = shlex.split(command)
+            typer.main.get_command(app).commands[name].make_context(name, arguments)
     assert "--steering ours" in tab.locator("pre").first.inner_text() and not tab.errors
 
 
