@@ -128,6 +128,8 @@ def _on_one(group: Group, rows: Sequence[Row]) -> str:
     row = (best or rows)[0]
     rank = f"ties for the best of {len(rows)} methods" if len(best) > 1 else f"is the best of {len(rows)} methods"
     who = f"{row['method']} {rank}," if best and len(rows) > 1 else f"{row['method']} ends"
+    if not any(BETTER in standing(each).values() for each in rows):
+        who = f"no method beats a baseline: {who}"
     return f"On {group.title}, {who} {_scored(row, group)}{_losers(rows, row['method'], '')}."
 
 

@@ -46,6 +46,11 @@ BASE = [row("plain", 0.7), row("yes-bias", 0.8, WIN)]
             [row("plain", 0.5, images=3), row("a", 1.0, images=3)],
             "These scores cannot show whether a method helps, because that takes at least 8 photos.",
         ),
+        (
+            [BASE[0], row("a", 0.72, TIE)],
+            "On b, no method beats a baseline: a ends with accuracy 72.0, which is not distinguishable from plain "
+            "(70.0).",
+        ),
         (BASE[:1], "No method was run beside the baselines; plain has accuracy 70.0 on b."),
         ([row("a", 12.0, metric="length")], "No scorer judges these replies, so read them side by side."),
     ],
