@@ -136,7 +136,7 @@ def _run(results: Results, album: Album | None) -> dict[str, Any]:
 def _figures(results: Results) -> Iterator[go.Figure]:
     """Each lead metric, and AUROC, against the baselines."""
     unswept = replace(results, rows=[row for row in results.rows if not row.get("swept")])
-    leads = dict.fromkeys(metric.name for row in unswept.rows if is_tested(row) and (metric := lead_metric(row)))
+    leads = dict.fromkeys(lead.name for row in unswept.rows if is_tested(row) and (lead := lead_metric(row)))
     wanted = [(metric, against) for metric in leads for against in BASELINES.values()]
     for metric, against in dict.fromkeys([*wanted, ("auroc", "plain")] if leads else []):
         with suppress(InputError):  # these results have no such interval

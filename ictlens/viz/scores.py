@@ -49,7 +49,7 @@ def sweep_curves(results: Results, *, benchmark: str | None = None) -> go.Figure
     curves, axis = _curves(groups)
     points = [point for curve in curves.values() for point in curve]
     ends, ticks = _sweep_axis([x for x, _ in points])
-    lines = [
+    lines: list[tuple[str, list[tuple[Any, Row]], dict[str, Any]]] = [
         (name, curve, {"mode": "lines+markers", "line": line(index)})
         for index, (name, curve) in enumerate(curves.items())
     ]
