@@ -67,6 +67,17 @@ def without_autocast() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Let float32 convolutions be float32. By default cuDNN keeps 10 bits of their operands, at some batch sizes."""
+    convolutions: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
+
+
 def moved(value: Any, device: torch.device | str) -> Any:
     """`value` with its tensors on `device`, those in plain lists, tuples and dicts too."""
     if type(value) in (list, tuple):

@@ -13,12 +13,12 @@ def packed_attention(
     query: Float[Tensor, "lane head token d_head"],
     key: Float[Tensor, "lane kv_head key d_head"],
     value: Float[Tensor, "lane kv_head key d_head"],
-    mask: Float[Tensor, "lane 1 token key"],
+    mask: Float[Tensor, "lane 1 token key"] | None,
     scale: float,
 ) -> Float[Tensor, "lane token head d_head"]:
     """Heads that share keys attend together, where transformers would copy the keys."""
     lanes, heads, tokens, d_head = query.shape
-    if heads > key.shape[1] and tokens > 1:
+    if mask is not None and heads > key.shape[1] and tokens > 1:
         mask = mask.repeat(1, 1, heads // key.shape[1], 1)
     z = scaled_dot_product_attention(query.reshape(lanes, key.shape[1], -1, d_head), key, value, mask, scale=scale)
     return z.reshape(query.shape).transpose(1, 2)

@@ -87,6 +87,8 @@ class _Step(NamedTuple):
     """Where in the row each branch ends."""
     ends: tuple[Int[Tensor, "branch"], Int[Tensor, "branch"]]
     """The same as a lane, and a token in it."""
+    sees_all: bool
+    """Whether every token sees every slot of its lane, as with one reply to each of several photos of one size."""
 
 
 class TokenTree:
@@ -107,8 +109,7 @@ class TokenTree:
     def prefill(self, first_lane: int, prefixes: Sequence[Encoded], shift: Intervention | None = None) -> None:
         """Run prefixes as one batch, with `shift` at every position, into the lanes from `first_lane` on."""
         machine, arguments = self.machine, joined(prefixes)
-        window = getattr(machine.parts.decoder.config, "sliding_window", None) or self.size
-        if not shift and prefixes[0].is_joinable and window >= self.size and self._direct:
+        if not shift and prefixes[0].is_joinable and self._is_within_window and self._direct:
             with machine.running(onednn=False):
                 run_directly(machine.parts, self._direct, arguments, partial(self._attend_causally, first_lane))
             return
@@ -146,6 +147,10 @@ class TokenTree:
     def rewind(self, size: int) -> None:
         """Forget all but the first `size` slots."""
         self.size = size
+
+    @property
+    def _is_within_window(self) -> bool:
+        return self.size <= (getattr(self.machine.parts.decoder.config, "sliding_window", None) or self.size)
 
     @cached_property
     def _direct(self) -> list[Layer] | None:
@@ -208,10 +213,15 @@ class TokenTree:
         # One copy, since each makes the host wait for the device.
         sent = torch.from_numpy(np.concatenate(numbers).astype(np.int64)).to(device)
         ids, positions, last, end_lanes, end_tokens = sent.split(list(map(len, numbers)))
-        masks = self._masks(lanes, [node for lane in new for node in lane.values()])
-        arguments = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": masks}
+        nodes = [node for lane in new for node in lane.values()]
+        arguments = {
+            "input_ids": ids[None],
+            "position_ids": positions[None],
+            "attention_mask": self._masks(lanes, nodes),
+        }
         steering = self._steering([token.shift for token in tokens])
-        return _Step(first_lane, start, lanes, arguments, steering, last, (end_lanes, end_tokens))
+        sees_all = self._is_within_window and all(len(node.seen) == self.size for node in nodes)
+        return _Step(first_lane, start, lanes, arguments, steering, last, (end_lanes, end_tokens), sees_all)
 
     def _pass(self, step: _Step, keep: Sequence[str]) -> list[Tensor]:
         """The hidden states at the branches' ends, then what is kept there."""
@@ -236,7 +246,8 @@ class TokenTree:
     def _directly(self, step: _Step, layers: list[Layer]) -> list[Tensor]:
         """What `_pass` gives, for generated tokens whose only steering is added to `z`."""
         decoder, lanes, adding = self.machine.parts.decoder, step.lanes, dict(step.steering)
-        config, masks = decoder.config, step.arguments["attention_mask"]
+        # A GPU's fastest attention takes no mask.
+        config, masks = decoder.config, None if step.sees_all else step.arguments["attention_mask"]
         masks = [masks[kind] for kind in config.layer_types] if isinstance(masks, dict) else [masks] * len(layers)
 
         def attend(layer: int, heads: Tensor, scale: float) -> Tensor:

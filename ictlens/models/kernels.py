@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ictlens.core.devices import without_tf32
 from ictlens.models.private import onednn_linear
 
 IN_USE: ContextVar[bool] = ContextVar("fast_kernels", default=False)
@@ -70,6 +71,7 @@ def fast_kernels(device: torch.device, dtype: torch.dtype, width: int = _WIDE) -
             # cuDNN's attention plans afresh for each new shape, and hardly two of the engines' passes have the same.
             stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
             torch.backends.cuda.enable_cudnn_sdp(False)
+            stack.enter_context(without_tf32())
         if onednn:
             stack.enter_context(_OneDnn())
         yield

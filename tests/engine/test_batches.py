@@ -19,6 +19,7 @@ from ictlens.engine.reading import read
 from ictlens.engine.scene import Scene, scenes
 from ictlens.engine.tree import TokenTree
 from ictlens.models.budget import Budget
+from ictlens.models.kernels import fast_kernels
 from ictlens.models.windows import windows_together
 
 PROMPTS = ["Is there a cat in the image?", "What is it?", "Is there a dog in the image? Please answer yes or no."]
@@ -161,3 +162,13 @@ def test_qwens_windows_attend_in_one_call_as_they_do_one_by_one(monkeypatch, lar
         close(tower(inputs["pixel_values"], inputs["image_grid_thw"]).pooler_output, expected, 1e-5)
     assert len(calls) == (1 + 3 if largest == 16 else 2)
     assert not any("forward" in vars(module) for module in tower.modules())
+
+
+def test_on_cuda_a_pass_has_no_cudnn_attention_and_no_tf32_and_both_come_back():
+    def switches():
+        return torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.cudnn.conv.fp32_precision
+
+    before = switches()
+    with fast_kernels(torch.device("cuda"), torch.float32):
+        assert switches() == (False, "ieee")
+    assert switches() == before

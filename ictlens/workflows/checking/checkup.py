@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from ictlens.core.devices import without_tf32
 from ictlens.core.errors import InputError, first_line
 from ictlens.core.tables import Table
 from ictlens.evaluation.memory import MemoryPlan
@@ -63,7 +64,7 @@ def check_model(model: HookedLVLM, *, on_outcome: Callable[[Outcome], object] = 
     trials, outcomes, memory = Trials(model), list[Outcome](), ""
     with suppress(InputError):  # a prompt that cannot be made is for the trials to report
         memory = str(MemoryPlan.of(model))
-    with torch.no_grad():
+    with torch.no_grad(), without_tf32():
         for trial in (trials.numbers, trials.hooks, trials.padding, trials.engines, trials.precision, trials.answers):
             unusable = bool(outcomes) and outcomes[0].status != "ok"
             outcomes.append(Outcome(trial.__name__, "not run", "") if unusable else _outcome(trial))
