@@ -7,7 +7,7 @@ import torch
 from common import SMOLVLM
 
 from ictlens import ICT, HookedLVLM, causal_effects, sample_photos
-from ictlens.methods.plus.objects import question_about
+from ictlens.tasks.presence import question_about
 
 model, ict = HookedLVLM.from_pretrained(SMOLVLM, tiling=False), ICT.load("smolvlm-256m")
 found = {"patching": [], "steering": []}

@@ -18,7 +18,7 @@ from common import SMOLVLM, clock, hardware, race
 from peers import Peers
 
 from ictlens import HookedLVLM, knockout, load_coco, logit_diff, noised_inputs, patch
-from ictlens.methods.plus.objects import question_about
+from ictlens.tasks.presence import question_about
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("data", type=Path)

@@ -12,7 +12,7 @@ import torch
 from common import SMOLVLM
 
 from ictlens import HookedLVLM, causal_effects, sample_photos
-from ictlens.methods.plus.objects import question_about
+from ictlens.tasks.presence import question_about
 
 photos = [sample_photos()[name] for name in sys.argv[1:] or sample_photos()]
 truth = {}

@@ -17,8 +17,8 @@ from common import SMOLVLM
 
 from ictlens import HookedLVLM, ablate, knockout, load_coco, logit_diff, noised_inputs, patch, path_patch, viz
 from ictlens.core.images import Frame
-from ictlens.methods.plus.objects import question_about
 from ictlens.models.geometry import covered
+from ictlens.tasks.presence import question_about
 
 RANKING_PHOTOS, WINDOW = 24, 5
 

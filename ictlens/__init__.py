@@ -43,6 +43,7 @@ lazy from ictlens.methods.ict.fit import ICT
 lazy from ictlens.methods.ict.levels import Level
 lazy from ictlens.methods.ict.recipe import Recipe
 lazy from ictlens.methods.ict.transfer import head_outputs, transfer
+lazy from ictlens.methods.look_again.pointer import Look
 lazy from ictlens.methods.method import Method
 lazy from ictlens.methods.opera import OPERA
 lazy from ictlens.methods.pai import pai
@@ -92,6 +93,7 @@ __all__ = [
     "Level",
     "LivePoint",
     "LogitRule",
+    "Look",
     "MemoryPlan",
     "Method",
     "Metric",

@@ -17,7 +17,11 @@ def run(model, questions, *methods, **options):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+    return {
+        path: path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and path.name not in (".lock", "seconds.json")
+    }
 
 
 def stored(folder, method, benchmark="random"):

@@ -1,12 +1,13 @@
 """Where in a photo each head looks, from a word of a prompt or from its last token."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from ictlens.core.errors import InputError
+lazy from ictlens.engine.reading import Suffix, read
 lazy from ictlens.engine.scene import Scene
 lazy from ictlens.models.template import Template
 
@@ -20,17 +21,34 @@ def attention_from(
     weights sum to the share of the head's attention that is on the image. The photo is encoded and prefilled once,
     and nothing after a word is run.
     """
-    path, is_image = scene.path, scene.is_image.cpu()
-    suffixes = [path.suffix(prompt) for prompt in prompts]
-    if words is not None:
-        template, ids = path.prompter.template, scene.inputs["input_ids"][0].tolist()
-        suffixes = [
-            suffix[: word_end(template, [*ids, *suffix], word, len(ids)) + 1 - len(ids)]
-            for suffix, word in zip(suffixes, words, strict=True)
-        ]
-    names = [block.attn.hook_pattern.name for block in path.model.blocks]
-    patterns, _ = path.within_memory(lambda: scene.clean.read_points(suffixes, names))
-    return torch.stack(patterns, 1).float()[..., is_image]
+    return attention_of([(scene, prompts, words)], range(scene.path.host.shape[0]))[0]
+
+
+def attention_of(
+    asked: Sequence[tuple[Scene, Sequence[str], Sequence[str] | None]], layers: Iterable[int]
+) -> list[Float[Tensor, "prompt layer head image_token"]]:
+    """`attention_from` for several photos at once, each with at least one prompt, in these layers only."""
+    if not asked:
+        return []
+    path = asked[0][0].path
+    names = [path.model.blocks[layer].attn.hook_pattern.name for layer in layers]
+    cut = [(each[0].clean, _up_to_words(*each)) for each in asked]
+    found = path.within_memory(lambda: read(cut, keep=names, margins=False))
+    return [
+        torch.stack(each.kept, 1).float()[..., scene.is_image.cpu()]
+        for (scene, _, _), each in zip(asked, found, strict=True)
+    ]
+
+
+def _up_to_words(scene: Scene, prompts: Sequence[str], words: Sequence[str] | None) -> list[Suffix]:
+    suffixes = [scene.path.suffix(prompt) for prompt in prompts]
+    if words is None:
+        return suffixes
+    template, ids = scene.path.prompter.template, scene.inputs["input_ids"][0].tolist()
+    return [
+        suffix[: word_end(template, [*ids, *suffix], word, len(ids)) + 1 - len(ids)]
+        for suffix, word in zip(suffixes, words, strict=True)
+    ]
 
 
 def word_end(template: Template, ids: Sequence[int], word: str, start: int) -> int:

@@ -15,7 +15,7 @@ from ictlens.analysis.ranking import ranked
 from ictlens.analysis.results import Interval, as_interval
 from ictlens.core.errors import InputError, check_choice
 from ictlens.core.heads import Head
-from ictlens.core.images import Frame
+from ictlens.core.images import Box, Frame
 from ictlens.core.progress import track
 from ictlens.core.resampling import interval_of_mean
 from ictlens.data.photos import Photo, located
@@ -108,21 +108,17 @@ def pointing_heads(
         raise InputError(f"max_area={max_area}; give a share of the photo, above 0 and up to 1, such as 0.1")
     if question is not None and not callable(question):
         raise InputError('question= takes a function of the name, such as lambda name: f"Where is the {name}?"')
-    wanted = [(photo, _small_objects(photo, max_area)) for photo in _listed(photos)]
+    wanted = [(photo, small_objects(photo, max_area)) for photo in _listed(photos)]
     path, shares, areas, asked = model.shared_prefix(), [], [], []
     for photo, names in track([each for each in wanted if each[1]], "pointing", show=progress):
         with located(photo.source):
             scene = Scene(path, photo.image, seed=0)
-        tokens = model.image_token_boxes(scene.image)
-        shows = ~tokens.isnan().any(1)
-        seen = [name for name in names if overlapping(tokens, photo.objects[name], scene.image.size).any()]
-        if not seen:
+        if not (seen := in_view(scene, photo, names)):
             continue
-        prompts = list(map(question or ask_about, seen))
-        weights = attention_from(scene, prompts, seen if at == "word" else None)[..., shows]
-        parts = torch.stack([covered(tokens[shows], photo.objects[name]) for name in seen])
-        shares.append((weights * parts[:, None, None]).sum(-1) / weights.sum(-1).clamp_min(1e-30))
-        areas.append(parts.mean(1))
+        weights = attention_from(scene, list(map(question or ask_about, seen)), seen if at == "word" else None)
+        boxes = [photo.objects[name] for name in seen]
+        shares.append(share_in_boxes(scene, weights, boxes))
+        areas.append(share_in_boxes(scene, torch.ones(len(seen), weights.shape[-1], device="cpu"), boxes))
         asked += [(photo.image.resolve(), name) for name in seen]
 
     size = f" that cover at most {100 * max_area:g}% of their photo" * (max_area < 1)
@@ -140,6 +136,20 @@ def pointing_heads(
     return Pointing(torch.cat(shares), torch.cat(areas), photos=files, objects=objects, about=" · ".join(about))
 
 
+def in_view(scene: Scene, photo: Photo, names: Iterable[str]) -> list[str]:
+    """Those of a photo's objects of whose boxes the model sees something."""
+    return [name for name in names if overlapping(scene.token_boxes, photo.objects[name], scene.image.size).any()]
+
+
+def share_in_boxes(
+    scene: Scene, weights: Float[Tensor, "object *heads image_token"], boxes: Sequence[Sequence[Box]]
+) -> Float[Tensor, "object *heads"]:
+    """The share of each object's weights that falls in its boxes. Tokens that show no pixels are not counted."""
+    shows = ~scene.token_boxes.isnan().any(1)
+    weights, parts = weights[..., shows], torch.stack([covered(scene.token_boxes[shows], each) for each in boxes])
+    return torch.einsum("o...t,ot->o...", weights, parts) / weights.sum(-1).clamp_min(1e-30)
+
+
 def _listed(photos: Photo | Iterable[Photo] | Mapping[str, Photo]) -> list[Photo]:
     photos = photos.values() if isinstance(photos, Mapping) else photos
     listed = list(photos) if isinstance(photos, Iterable) else [photos]
@@ -151,7 +161,8 @@ def _listed(photos: Photo | Iterable[Photo] | Mapping[str, Photo]) -> list[Photo
     return listed
 
 
-def _small_objects(photo: Photo, max_area: float) -> list[str]:
+def small_objects(photo: Photo, max_area: float) -> list[str]:
+    """The objects whose boxes together cover at most this share of the photo."""
     with located(photo.source):
         whole = torch.tensor([[0.0, 0.0, *Frame.of(photo.image).upright_size]], device="cpu")
     return [name for name, boxes in photo.objects.items() if covered(whole, boxes).clamp_max(1) <= max_area]

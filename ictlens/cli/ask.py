@@ -29,9 +29,7 @@ def ask(
     question: Annotated[str, Argument(help="A question about it, or a request for a description.")],
     steering: OptionalSteering = None,
     model: Annotated[str | None, Option(help=f"A hub id or a folder. {FITTED_ON}")] = None,
-    method: Annotated[
-        str | None, Option(help="Any that eval takes. Default: ict-plus if the steering has it, else ict.")
-    ] = None,
+    method: Annotated[str | None, Option(help="Any that eval takes. Default: the best that the steering has.")] = None,
     max_new_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 128,
     transfer: Transfer = False,
     tiling: Tiling = None,

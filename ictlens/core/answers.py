@@ -8,6 +8,9 @@ _YES_OR_NO = re.compile(r"\b(yes|no)\b", re.IGNORECASE)
 _THINK_TAG = re.compile(r"<(/?)think(?:ing)?>", re.IGNORECASE)
 _ANSWER_TAG = re.compile(r"</?answer>", re.IGNORECASE)
 
+type Window = tuple[float, ...]
+"""A part of a photo: x0, y0, x1, y1, as shares of its width and height."""
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -18,6 +21,29 @@ class Answer:
     """log P(yes) - log P(no) at its first token, where that is known and of use."""
     log_prob: float | None = None
     """Its tokens' mean log-probability, from the plain engine. It shows a changed hook where the text may not."""
+    window: Window | None = None
+    """The part of the photo that was looked at a second time for it, if one was."""
+    checks: tuple[Checked, ...] = ()
+    """For a description that was checked, the things that its draft named."""
+    draft: str | None = None
+    """What the model first wrote, if doubted things were then taken out."""
+    encodes: float | None = None
+    """In `evaluate`, how many views of its photo the method encoded for all the benchmark's questions together."""
+
+    @property
+    def windows(self) -> set[Window]:
+        """Every part of the photo that was looked at for it."""
+        return {each for each in (self.window, *(check.window for check in self.checks)) if each}
+
+
+@dataclass(frozen=True)
+class Checked:
+    """The verdict on whether a thing is in the photo."""
+
+    name: str
+    margin: float
+    """The log-odds that it is there."""
+    window: Window | None = None
 
 
 @dataclass(frozen=True)

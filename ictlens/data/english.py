@@ -8,6 +8,7 @@ def _words(text: str) -> frozenset[str]:
 
 
 WORD = re.compile(r"[^\W_]+(?:['\u2019-][^\W_]+)*")
+_PARTICIPLE = re.compile(r".{2,}(ing|ed)")
 
 ONE = _words("a an another one")
 """What brings one new thing into a text."""
@@ -42,21 +43,51 @@ ADJECTIVES = COLOURS | _words(
     wooden metal metallic plastic white-colored grassy snowy sandy rocky leafy shiny fluffy spacious indoor outdoor
     urban rural natural rectangular circular cylindrical decorative neutral casual professional elderly"""
 )
-NOUNS_IN_ING = _words("building ceiling painting railing awning ring string swing wing earring drawing bed shed sled")
-"""Things whose names end as participles do."""
+_NOUNS_IN_ING = _words(
+    """building ceiling painting railing awning ring string swing wing earring drawing clothing frosting icing topping
+    bedding dressing pudding dumpling duckling seedling stocking carving shed sled seaweed weed seed reed"""
+)
 AMOUNTS = _words(
     """pair group couple number variety piece slice set bunch row stack pile collection lot herd flock cluster mix
     mixture series range selection assortment array total type kind sort part portion section bit line patch layer"""
 )
 """As in "a pair of skis", where the thing comes after "of"."""
 NO_THINGS = AMOUNTS | _words(
-    """image picture photo photograph scene view shot close-up closeup snapshot frame background backdrop foreground
+    """image scene view shot close-up closeup snapshot background backdrop foreground
     setting area space place spot side corner edge end top bottom middle center centre front back rear right surface
     atmosphere sense feel feeling look mood moment time day night way manner style design pattern shape form size color
     colour shade hue tone tint texture detail feature element object item thing subject focus point angle contrast
     glow touch hint glimpse blend balance effect finish scheme theme layout structure material quality level distance
     depth event game match sport trick task role purpose example overview analysis summary breakdown meal home body
     stance pose posture gaze smile motion display landscape habitat context process state appeal charm aesthetic
-    interior exterior use ride walk break trip journey step shadow reflection word letter text name answer"""
+    interior exterior use ride walk break trip journey step shadow reflection word letter text name answer
+    problem issue difference reason chance error mistake danger risk story joke"""
 )
 """Nouns that name nothing that could be pointed at."""
+PICTURES = _words("picture photo photograph frame")
+"""Mostly the photo itself, and sometimes a thing in it."""
+
+_ENDINGS = (
+    (r"^people$", "person"),
+    (r"^children$", "child"),
+    (r"(?<=^m)en$|(?<=wom)en$", "an"),
+    (r"(?<=kni)ves$", "fe"),
+    (r"(?<=l|a)ves$(?<!waves)", "f"),
+    (r"(?<=^bus)es$|(?<=ss|ch|sh|.x|to)es$", ""),
+    (r"(?<=..)ies$(?<!species)(?<!cookies)", "y"),
+    (r"(?<![siu])s$(?<!species)|(?<=^ski)s$", ""),
+)
+
+
+def is_participle(word: str) -> bool:
+    """Whether it is formed like "standing" or "parked", and is no noun like "building"."""
+    return bool(_PARTICIPLE.fullmatch(word)) and word not in _NOUNS_IN_ING
+
+
+def singular(noun: str) -> str:
+    """One of these.
+
+    >>> [singular(each) for each in ("women", "shelves", "waves", "buses", "berries", "ties", "skis", "grass")]
+    ['woman', 'shelf', 'wave', 'bus', 'berry', 'tie', 'ski', 'grass']
+    """
+    return next((re.sub(ending, other, noun) for ending, other in _ENDINGS if re.search(ending, noun)), noun)

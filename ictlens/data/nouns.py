@@ -2,14 +2,27 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
-from ictlens.data.english import ADJECTIVES, AMOUNTS, GRAMMAR, NO_THINGS, NOUNS_IN_ING, ONE, SEVERAL, WORD
+from ictlens.data.english import (
+    ADJECTIVES,
+    AMOUNTS,
+    GRAMMAR,
+    NO_THINGS,
+    ONE,
+    PICTURES,
+    SEVERAL,
+    WORD,
+    is_participle,
+    singular,
+)
 from ictlens.data.lexicon import Mention
 
-_ABSTRACT = re.compile(r".{3,}(tion|sion|ness|ity|ment|ance|ence|ism|ful|ous|ive|ly)|.*\d.*")
-_PARTICIPLE = re.compile(r".{2,}(ing|ed)")
+_ABSTRACT = re.compile(
+    r"(?!television|station|mansion|ambulance|appliance|monument|instrument|pavement|ornament|garment|harness|.*fly$)"
+    r"(.{3,}(tion|sion|ness|ity|ment|ance|ence|ism|ful|ous|ive|ly)|.*\d.*)"
+)
 _PLURAL = re.compile(r".{2,}[^siu]s|people|men|women|children")
-_SINGULARS = ((r"(?<=..)ies$", "y"), (r"(?<=l|a)ves$", "f"), (r"(?<=ss|ch|sh|.x|to)es$", ""), (r"(?<![siu])s$", ""))
 
 
 def things(text: str) -> Iterator[Mention]:
@@ -23,7 +36,7 @@ def things(text: str) -> Iterator[Mention]:
     """
     spans = list(WORD.finditer(text))
     words = [span[0].lower() for span in spans]
-    gaps = [text[before.end() : after.start()].strip(" *") for before, after in zip(spans, spans[1:], strict=False)]
+    gaps = [text[before.end() : after.start()].strip(" *") for before, after in pairwise(spans)]
     for at, word in enumerate(words):
         counted = word == "of" and at and words[at - 1] in AMOUNTS
         if not (counted or word in ONE or word in SEVERAL):
@@ -44,7 +57,7 @@ def _name(words: Sequence[str], gaps: Sequence[str], start: int, *, several: boo
             continue
         if word in GRAMMAR or (nouns and not several and _PLURAL.fullmatch(word)):  # "a lamp stands"
             break
-        if word in ADJECTIVES or (_PARTICIPLE.fullmatch(word) and word not in NOUNS_IN_ING):
+        if word in ADJECTIVES or is_participle(word):
             if nouns:
                 # "a lamp standing by" ends here, and "a glass sliding door" does not.
                 follows = at + 1 < len(words) and not gaps[at] and words[at + 1] not in GRAMMAR
@@ -61,7 +74,7 @@ def _name(words: Sequence[str], gaps: Sequence[str], start: int, *, several: boo
 def _singular(name: Sequence[str]) -> str:
     """The name in the singular; empty if it names no thing."""
     *before, last = name
-    last = next((re.sub(end, other, last) for end, other in _SINGULARS if re.search(end, last)), last)
-    if last in NO_THINGS or _ABSTRACT.fullmatch(last) or "-" in last or "'" in last:
+    last = singular(last)
+    if last in NO_THINGS | PICTURES or _ABSTRACT.fullmatch(last) or "-" in last or "'" in last:
         return ""
     return " ".join([*(word for word in before if word.isalpha() and not _ABSTRACT.fullmatch(word)), last])

@@ -1,6 +1,6 @@
 """What a decoder is."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from ictlens.core.answers import Answer, Task
@@ -23,6 +23,7 @@ class Decoder(Protocol):
     """A frozen dataclass, whose repr is recorded with its answers.
 
     One that can share passes between photos also has `together(requests, task)`, which gives a `Replies` for each.
+    One that builds on another's replies has that one as its field `inner`, and then combines with any other method.
     Its `prepare(scene, task)`, if it has one, may run earlier and in another thread, for work that needs no model.
     """
 
@@ -38,3 +39,8 @@ def decode(decoder: Decoder, requests: Sequence[Request], task: Task) -> list[Re
     if hasattr(decoder, "together"):
         return decoder.together(requests, task)
     return [decoder(*request, task) for request in requests]
+
+
+def encodes(decoder: Decoder, scene: Scene, answers: Collection[Answer]) -> float:
+    """How many views of a photo these answers needed in all. A decoder that needs others has its own `encodes`."""
+    return decoder.encodes(scene, answers) if hasattr(decoder, "encodes") else len(scene.views)

@@ -132,7 +132,7 @@ class PrefixPath:
                     raise
             self.shelf.shrink()
 
-    def prepare(self, image: Image.Image) -> Inputs:
+    def prepare(self, image: Image.Image | list[Image.Image]) -> Inputs:
         """The model's inputs up to an image's last token, on the CPU."""
         inputs = self.prompter("?", image)
         ids = inputs["input_ids"][0].tolist()

@@ -10,12 +10,9 @@ from jaxtyping import Float
 from PIL import Image
 from torch import Tensor
 
-from ictlens.core.answers import Task
+from ictlens.core.answers import Task, Window
 from ictlens.core.corruption import check_noise_step
 from ictlens.core.errors import InputError
-
-type Fractions = tuple[float, ...]
-"""x0, y0, x1, y1, as shares of a photo's width and height."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +21,7 @@ class SidePass:
 
     show: Literal["nothing", "noised", "crop"]
     step: int | None = None
-    box: Fractions | Callable[[Any], Sequence[float]] | None = None
+    box: Window | Callable[[Any], Sequence[float]] | None = None
 
     @classmethod
     def no_image(cls) -> SidePass:
@@ -98,7 +95,7 @@ def scored(
     return scores, scores.masked_fill(main < floor, -torch.inf)
 
 
-def cropped(image: Image.Image, box: Fractions) -> Image.Image:
+def cropped(image: Image.Image, box: Window) -> Image.Image:
     """That part of an image, of at least one pixel."""
     if not (len(box) == 4 and 0 <= box[0] < box[2] <= 1 and 0 <= box[1] < box[3] <= 1):
         raise InputError(f"a crop is x0, y0, x1, y1 as shares from 0 to 1 of the photo's size, not {box}")

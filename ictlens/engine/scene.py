@@ -1,10 +1,10 @@
 """One photo on the shared-prefix path: clean, or corrupted in any of the ways that methods use."""
 
-from collections.abc import Iterable, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
-from jaxtyping import Bool
-from PIL import ImageFilter
+from jaxtyping import Bool, Float
+from PIL import Image, ImageFilter
 from torch import Tensor
 
 from ictlens.core.corruption import Corruption
@@ -13,24 +13,36 @@ from ictlens.core.workers import Ahead
 from ictlens.engine.noise import Noiser
 from ictlens.engine.prefix import Prefix, PrefixPath
 from ictlens.engine.rules import SidePass, cropped
+from ictlens.models.geometry import boxes_for
 from ictlens.models.inputs import Inputs
 
 _BLUR_RADIUS = 5
 
 
 class Scene:
-    """A photo, encoded at most once for each way of showing it."""
+    """A photo, encoded at most once for each way of showing it. The model is shown a `second` image after it."""
 
-    def __init__(self, path: PrefixPath, image: ImageLike, *, seed: int) -> None:
+    def __init__(self, path: PrefixPath, image: ImageLike, *, seed: int, second: Image.Image | None = None) -> None:
         self.path, self.seed = path, seed
         self.image = open_image(image)
-        self.inputs = path.prepare(self.image)
+        self.inputs = path.prepare(self.image if second is None else [self.image, second])
         self._beside: dict[SidePass, Prefix] = {}
 
     @property
     def is_image(self) -> Bool[Tensor, "pos"]:
         """Which of the prefix's tokens are the image's."""
         return self.inputs["input_ids"][0] == self.path.prompter.image_token
+
+    @property
+    def views(self) -> Float[Tensor, "view 3 h w"]:
+        """The pictures that the vision tower encodes: one, or each tile."""
+        prompter = self.path.prompter
+        return prompter.family.to_views(self.inputs, prompter.processor.image_processor)
+
+    @cached_property
+    def token_boxes(self) -> Float[Tensor, "image_token 4"]:
+        """The rectangle of the photo under each image token, in pixels; NaN for a token that shows none of it."""
+        return boxes_for(self.path.prompter, self.path.model.parts.core, self.image.size)
 
     @property
     def nbytes(self) -> int:
@@ -77,7 +89,7 @@ class Scene:
         return self.path.encode(self.path.prepare(painted(self.image, boxes, "black")))
 
 
-def scenes(path: PrefixPath, images: Iterable[ImageLike], *, seed: int) -> list[Scene]:
-    """A scene for each image. While a GPU does the model's work, the CPU's cores prepare them side by side."""
-    with Ahead(partial(Scene, path, seed=seed), images, threads=path.budget.threads) as ready:
+def prepared[T](path: PrefixPath, make: Callable[[T], Scene], each: Iterable[T]) -> list[Scene]:
+    """`make` of each. While a GPU does the model's work, the CPU's cores make them side by side."""
+    with Ahead(make, each, threads=path.budget.threads) as ready:
         return list(ready)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import groupby
+from time import perf_counter
 from typing import cast
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -26,6 +27,8 @@ class Shelved:
         self.length: int = inputs.shape[1]
         """Its number of tokens."""
         self.encoded: Encoded | None = None
+        self.seconds = 0.0
+        """Its share of the time that the first run of its batch took."""
 
 
 type Roles = Sequence[Sequence[Shelved]]
@@ -84,6 +87,7 @@ class Shelf:
         home = None if shift else self._home(prefixes[0])
         if home and home.roots == [self._homes.get(each, (None, None))[1] for each in prefixes]:
             return home, dict(zip(prefixes, home.roots, strict=True))
+        started, new = perf_counter(), [each for each in prefixes if not each.seconds]
         self._make_room(len(prefixes) * (max(each.length for each in prefixes) + spare), prefixes)
         self._encode([each for each in prefixes if each.encoded is None])
         encoded = [cast(Encoded, each.encoded) for each in prefixes]
@@ -103,6 +107,8 @@ class Shelf:
                     tree.prefill(batch[0], [encoded[lane] for lane in batch], shift)
         for prefix, root in zip(prefixes, tree.roots, strict=True) if not shift else ():
             self._homes.setdefault(prefix, (tree, root))
+        for prefix in new:
+            prefix.seconds = (perf_counter() - started) / len(new)
         return tree, dict(zip(prefixes, tree.roots, strict=True))
 
     def _home(self, prefix: Shelved) -> TokenTree | None:

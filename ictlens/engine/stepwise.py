@@ -1,6 +1,6 @@
 """Greedy and sampled decoding. It sends each intervention to the engine that can run it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -63,7 +63,16 @@ class Stepwise:
             for (photo, which, index), reply in self._written(rest[group], asked[group], task).items():
                 at = sharing[group][photo]
                 answers[at][packed[at][which], index] = Answer(reply.text, reply.margin)
+        for (scene, prompts, shifts), replies in zip(requests, answers, strict=True):
+            for (which, index), answer in replies.items():
+                if revised := getattr(shifts[which], "revised", None):
+                    replies[which, index] = revised(Example(scene, prompts[index], task), answer)
         return answers
+
+    def encodes(self, scene: Scene, answers: Collection[Answer]) -> int:
+        """The photo, each side pass that all prompts share, and a crop that is chosen anew for each."""
+        shown = [1 if side.shared else len(answers) for side in self._sides if side.show != "nothing"]
+        return len(scene.views) * (1 + sum(shown))
 
     def prepare(self, scene: Scene, task: Task) -> list[Prefix]:
         """The prefixes of the side passes that all of a photo's prompts share."""

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ictlens.core.answers import Answer
+from ictlens.core.answers import Answer, Checked, Window
 from ictlens.core.errors import InputError
 from ictlens.core.files import json_lines
 from ictlens.core.ownership import Inputs
@@ -19,6 +19,7 @@ from ictlens.tasks.replies import to_answer
 NO_DIGEST = "hooks"
 """Stands in a file's settings for steering that is arbitrary code."""
 
+_OPTIONAL = ("log_prob", "window", "checks", "draft", "encodes")
 _ROW_OPENING = b'{"question_id": '
 _FORMAT_1_SETTINGS = {"format", "model", "weights", "processor", "preprocessing", "prompt", "seed", "method"}
 _FORMAT_1_SETTINGS |= {"decoding", "max_new_tokens", "yes_no", "noise_step", "steering"}
@@ -45,9 +46,7 @@ class AnswerFile:
         # The folder's provenance stands for the model. In format 1, the details are among the settings too.
         skipped = ("format", "model", "weights", *(["details"] if self.settings["format"] == 1 else []))
         require_same(path, self.settings, {key: value for key, value in settings.items() if key not in skipped})
-        self.answers = {
-            row.get("question_id"): replace(to_answer(row), log_prob=row.fields.get("log_prob")) for row in rows
-        }
+        self.answers = {row.get("question_id"): stored_answer(row) for row in rows}
 
     def add(self, answers: Sequence[tuple[int | str, str, Answer]]) -> None:
         """Append (id, prompt, answer) rows."""
@@ -58,7 +57,7 @@ class AnswerFile:
             ANSWERS.write(self.path, json_lines([{"settings": self.settings}]))
         rows = [
             {"question_id": key, "prompt": prompt, "answer": answer.text, "margin": answer.margin}
-            | ({} if answer.log_prob is None else {"log_prob": answer.log_prob})
+            | {name: value for name, value in asdict(answer).items() if name in _OPTIONAL and value not in (None, ())}
             for key, prompt, answer in answers
         ]
         with writing(self.path), self.path.open("ab") as file:
@@ -66,6 +65,28 @@ class AnswerFile:
                 file.truncate(self._cut_at)
                 self._cut_at = None
             file.write(json_lines(rows))
+
+
+def stored_answer(row: Record) -> Answer:
+    """The answer in a row that `AnswerFile.add` wrote."""
+    given = {name: row.fields[name] for name in _OPTIONAL if name in row.fields}
+    checks = [Record.of(each, row.source) for each in given.get("checks", ())]
+    return replace(
+        to_answer(row),
+        **given
+        | {
+            "window": _window(row),
+            "checks": tuple(Checked(each.text("name"), each.number("margin"), _window(each)) for each in checks),
+        },
+    )
+
+
+def _window(row: Record) -> Window | None:
+    if (given := row.fields.get("window")) is None:
+        return None
+    if not (isinstance(given, list) and len(given) == 4):
+        raise row.error(f"a window is x0, y0, x1, y1, not {given!r}")
+    return tuple(min(1.0, max(0.0, row.as_number("window", each))) for each in given)
 
 
 def _record(path: Path, row: int, line: bytes) -> Record:

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import batched
 from pathlib import Path
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from ictlens.core.photo_ids import ImageId
 from ictlens.core.processes import from_main
 from ictlens.core.runner import RESUME_REMEDY
 from ictlens.data.photos import located
-from ictlens.engine.decoder import Decoder, Request, decode
+from ictlens.engine.decoder import Decoder, Replies, Request, decode, encodes
 from ictlens.engine.pools import Prepared, in_groups, run_pooled
 from ictlens.engine.prefix import PrefixPath
 from ictlens.engine.reading import text_slots
@@ -39,11 +40,14 @@ class Job:
     decoder: Decoder
     task: Task
     file: AnswerFile
+    seconds: list[float] = field(default_factory=list)
+    """What each photo took that this run answered."""
 
     @property
     def opaque(self) -> bool:
         """Whether stored answers must be asked again before resuming: for a user's code, or a file of format 1."""
-        parts = (self.method, self.method.shift, self.decoder, getattr(self.decoder, "rule", None))
+        inner = getattr(self.decoder, "inner", self.decoder)
+        parts = (self.method, self.method.shift, self.decoder, inner, getattr(inner, "rule", None))
         foreign = any(not type(part).__module__.startswith("ictlens.") for part in parts if part is not None)
         undigested = self.method.shift is not None and not hasattr(self.method.shift, "digest")
         return foreign or undigested or isinstance(parts[-1], LogitRule) or self.file.settings["format"] == 1
@@ -51,8 +55,8 @@ class Job:
 
 type _Work = dict[tuple[Decoder, Task], dict[Job, list[Item]]]
 """What is asked about one photo. Jobs that decode alike stand together, to share passes."""
-type _Found = list[tuple[int, list[tuple[int | str, str, Answer]]]]
-"""A job's number, with (id, prompt, answer) rows."""
+type _Found = list[tuple[int, list[tuple[int | str, str, Answer]], float]]
+"""A job's number, with (id, prompt, answer) rows, and the seconds that they took."""
 
 
 class _Photo(NamedTuple):
@@ -101,7 +105,7 @@ class Answering:
         tolerance = max(1e-3, 32 * torch.finfo(self._path.model.parts.dtype).eps)
         for photo in self._by_photo(asked):
             (found,) = in_groups(self._path, [self._prepare(photo)], self._answer)
-            for number, rows in found:
+            for number, rows, _ in found:
                 file = self._jobs[number].file
                 for key, _, answer in rows:
                     if not _agree(file.answers[key], answer, tolerance):
@@ -127,8 +131,9 @@ class Answering:
         return not _unfinished([self._photos[number]])
 
     def keep(self, number: int, result: _Found) -> None:
-        for which, rows in result:
+        for which, rows, seconds in result:
             file = self._jobs[which].file
+            self._jobs[which].seconds.append(seconds)
             file.add([row for row in rows if row[0] not in file.answers])
 
 
@@ -178,12 +183,24 @@ def _answer(numbers: Mapping[Job, int], instruction: str, group: list[_Photo | N
         shifts = [_numbered(job.method.shift for job in each) for _, each, _ in asked]
         requests = [Request(scene, [*p], [*s]) for (scene, _, _), p, s in zip(asked, prompts, shifts, strict=True)]
         with located(_first(photos[0][0].work).source if len(photos) == 1 else ""):
-            replies = decode(kind[0], requests, kind[1])
-        for (_, each, own), prompt, shift, reply in zip(asked, prompts, shifts, replies, strict=True):
+            replies, seconds = _timed(kind[0], requests, kind[1])
+        per_item = seconds / sum(len(items) for _, each, _ in asked for items in each.values())
+        for (scene, each, own), prompt, shift, reply in zip(asked, prompts, shifts, replies, strict=True):
             for job, items in each.items():
-                texts, which = [(item.id, item.prompt(instruction)) for item in items], shift[job.method.shift]
-                own.append((numbers[job], [(key, t, job.method.finish(reply[which, prompt[t]])) for key, t in texts]))
+                texts, which = [item.prompt(instruction) for item in items], shift[job.method.shift]
+                answers = {text: job.method.finish(reply[which, prompt[text]]) for text in texts}
+                cost = encodes(job.decoder, scene, answers.values())
+                rows = [(it.id, t, replace(answers[t], encodes=cost)) for it, t in zip(items, texts, strict=True)]
+                whole = 0 if getattr(job.decoder, "replaces_photo", False) else scene.clean.seconds
+                own.append((numbers[job], rows, whole + per_item * len(items)))
     return found
+
+
+def _timed(decoder: Decoder, requests: Sequence[Request], task: Task) -> tuple[list[Replies], float]:
+    """The replies, and the seconds that they took besides encoding the photos, which every method is charged for."""
+    started = perf_counter() - sum(request.scene.clean.seconds for request in requests)
+    replies = decode(decoder, requests, task)
+    return replies, perf_counter() - sum(request.scene.clean.seconds for request in requests) - started
 
 
 def _first(photo: _Work) -> Item:

@@ -1,18 +1,20 @@
 """One prompt about one photo, answered with and without steering."""
 
 from dataclasses import dataclass
+from operator import mul
 from typing import cast
 
 from ictlens.core.answers import Answer, Task
 from ictlens.core.errors import InputError
-from ictlens.core.images import ImageLike
+from ictlens.core.images import Box, ImageLike
 from ictlens.core.interventions import Intervention
 from ictlens.evaluation.controls import is_cross_fitted
 from ictlens.evaluation.preparing import steered_path
 from ictlens.methods.choosing import Fit, judge, learned, resolve
 from ictlens.methods.method import Method
-from ictlens.methods.plus.objects import NamedObject, Said, claims, probability, question_about
+from ictlens.methods.plus.objects import NamedObject, Said, claims, probability
 from ictlens.methods.registry import named
+from ictlens.tasks.presence import question_about
 lazy from ictlens.engine.scene import Scene
 lazy from ictlens.models.hooked import HookedLVLM
 
@@ -24,6 +26,11 @@ class Answers:
     plain: Said
     steered: Said
     method: str
+
+    @property
+    def window(self) -> Box | None:
+        """The part of the photo that the steered answer looked at again, in pixels; None if it was sure at once."""
+        return self.steered.window
 
     def __repr__(self) -> str:
         width, end = max(len("plain"), len(self.method)) + 1, "\n" * ("\n" in self.plain.text)
@@ -47,7 +54,8 @@ def ask(
         prompt: A question, or a request for a description.
         image: The photo. It is prepared as in the fit.
         steering: A fit. If it has `ict-plus`, each object that a reply names gets a confidence too.
-        method: Any name or `Method` that `evaluate` takes. By default `ict-plus` if the fit has it, and else `ict`.
+        method: Any name or `Method` that `evaluate` takes. By default the best that the fit has, which is
+            `ict-plus+look-again`; for an older fit `ict-plus` or `ict`.
         transfer: Allow steering that was fitted on another model of the same shape, or on images prepared otherwise.
         max_new_tokens: The longest reply.
     """
@@ -73,16 +81,18 @@ def replies(scene: Scene, prompt: str, methods: list[Method], judging: Intervent
         found = decoder(scene, [prompt], [method.shift for method in alike], task)
         answers |= {method: method.finish(found[which, 0]) for which, method in enumerate(alike)}
     ordered = [answers[method] for method in methods]
-    mentioned = [list(claims(answer.text)) if judging and answer.margin is None else [] for answer in ordered]
-    words = list(dict.fromkeys(mention.word for mentions in mentioned for mention in mentions))
-    suffixes = [scene.path.suffix(question_about(word)) for word in words]
-    odds = scene.clean.margins(suffixes, [judging])[0].tolist() if words else []
-    sure = {word: probability(each) for word, each in zip(words, odds, strict=True)}
+    mentioned = [claims(answer.text) if judging and answer.margin is None else [] for answer in ordered]
+    # A check that a method has made holds for every reply, so that a thing has one confidence on the page.
+    odds = {check.name: check.margin for answer in ordered for check in answer.checks}
+    if words := list(dict.fromkeys(each.word for own in mentioned for each in own if each.word not in odds)):
+        suffixes = [scene.path.suffix(question_about(word)) for word in words]
+        odds |= zip(words, scene.clean.margins(suffixes, [judging])[0].tolist(), strict=True)
     return [
         Said(
             answer.text,
             None if answer.margin is None else probability(answer.margin),
-            tuple(NamedObject(each.word, each.start, each.end, sure[each.word]) for each in mentions),
+            tuple(NamedObject(each.word, each.start, each.end, probability(odds[each.word])) for each in mentions),
+            Box(*map(mul, answer.window, scene.image.size * 2, strict=True)) if answer.window else None,
         )
         for answer, mentions in zip(ordered, mentioned, strict=True)
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import count
+from typing import Any, cast
 
 from ictlens.core.answers import Answer
 from ictlens.evaluation.answer_file import NO_DIGEST
@@ -17,16 +18,26 @@ _RANDOM = "random-shift"
 
 
 def with_controls(
-    methods: Sequence[Method], steering: Fit | None, *, seed: int, stored: Mapping[str, str | None] = frozendict()
+    methods: Sequence[Method],
+    steering: Fit | None,
+    *,
+    seed: int,
+    stored: Mapping[str, str | None] = frozendict(),
+    tiles: bool = False,
 ) -> list[Method]:
     """The methods, with plain decoding, the yes-bias, and for each shift a random one of the same norm.
+
+    A method that looks closer at the photo also gets the same look at a random place, if it offers that; and the
+    model's own tiling, if there are `tiles` to turn on.
 
     `stored` has the digest of each shift whose answers are in the folder already, so that none loses its name.
     """
     tested = [method for method in methods if not (method.control or method.is_plain)]
     if not tested:
         return list(methods)
-    added = [named("plain"), *methods, named("yes-bias", steering=steering)]
+    closer = [method for method in tested if getattr(method.decoders[0], "looks_closer", False)]
+    added = [named("plain"), *methods, named("yes-bias", steering=steering), *[named("tiled")] * bool(closer and tiles)]
+    added += [_at_random(method, seed) for method in closer if hasattr(method.decoders[0], "at_random")]
     # The user's own "plain" or "yes-bias" takes the place of ours.
     lineup = {method.name.lower(): method for method in added} | {method.name.lower(): method for method in methods}
     controlled = {getattr(method.shift, "digest", None) for method in methods if method.control}
@@ -43,6 +54,11 @@ def with_controls(
         details = {} if method.ablation_of else method.details
         lineup[name.lower()] = Method(name, random, details=details, control=True)
     return list(lineup.values())
+
+
+def _at_random(method: Method, seed: int) -> Method:
+    decoders = tuple(cast(Any, each).at_random(seed) for each in method.decoders)
+    return replace(method, name=cast(Any, decoders[0]).renamed(method.name), decoders=decoders, control=True)
 
 
 def with_plain_to_fit_on(methods: list[Method]) -> list[Method]:

@@ -6,19 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ictlens.core.answers import Answer, parse_answer
+from ictlens.core.answers import Answer, Window, parse_answer
 from ictlens.core.records import Record, read_records
+from ictlens.evaluation.answer_file import stored_answer
 from ictlens.evaluation.controls import cross_fitted
 from ictlens.evaluation.findings import PLAIN, best_rows, points_of
 from ictlens.evaluation.folder_files import ANSWERS, QUESTIONS, QUESTIONS_NAME, answers_folder
 from ictlens.evaluation.rows import Group
 from ictlens.tasks.choice_replies import parse_choice
 from ictlens.tasks.mme import MMEScorer
-from ictlens.tasks.replies import to_answer
 from ictlens.tasks.yesno import as_label
-
-type Window = tuple[float, float, float, float]
-"""x0, y0, x1, y1, as shares of the photo."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +86,7 @@ def disagreements(folder: Path, group: Group) -> list[Disagreement] | None:
         options = list(map(str, options)) if isinstance(options, list) else []
         replies = {}
         for method, answers in stored.items():
-            answer, window = answers[index]
+            answer = answers[index]
             meaning: object
             if yes_no:
                 right = (meaning := parse(answer.text)) == (truth == "yes")
@@ -97,31 +94,33 @@ def disagreements(folder: Path, group: Group) -> list[Disagreement] | None:
                 right = (meaning := parse_choice(answer.text, options)) == truth
             else:  # open replies, or a scorer of the user's own, whose reading of them is not stored
                 right, meaning = None, answer.text.strip().rstrip(".").casefold()
-            replies[method] = Reply(answer.text, meaning, right, window)
+            replies[method] = Reply(answer.text, meaning, right, answer.window)
         if len({reply.meaning for reply in replies.values()}) > 1:
             asked = row.text("image"), row.text("sha256"), str(row.fields.get("text", ""))
             found.append(Disagreement(*asked, options, None if truth is None else str(truth), replies))
     return found
 
 
-def _stored(folder: Path, group: Group, questions: Sequence[Record]) -> dict[str, list[tuple[Answer, Window | None]]]:
+def _stored(folder: Path, group: Group, questions: Sequence[Record]) -> dict[str, list[Answer]]:
     """Each method's answers in the questions' order, plain's first."""
     points, ids = points_of(group), [row.get("question_id") for row in questions]
     methods = {
         row["method"]: row for row in [*(row for row in group.rows if row not in points), *best_rows(points)[:1]]
     }
-    files, found = sorted(folder.glob("*.jsonl")), dict[str, list[tuple[Answer, Window | None]]]()
+    files, found = sorted(folder.glob("*.jsonl")), dict[str, list[Answer]]()
+    labels = [bool(as_label(row.fields.get("label"))) for row in questions]
+    photos = [row.text("sha256") for row in questions]
     for method in sorted(methods, key=lambda name: name != PLAIN):
         if methods[method].get("cross_fitted"):  # its answers are worked out from plain's, and not stored
-            labels = [bool(as_label(row.fields.get("label"))) for row in questions]
-            plain, photos = [each for each, _ in found.get(PLAIN, [])], [row.text("sha256") for row in questions]
-            if derived := plain and cross_fitted(plain, labels, photos):
-                found[method] = [(each, None) for each in derived]
+            if derived := found.get(PLAIN) and cross_fitted(found[PLAIN], labels, photos):
+                found[method] = derived
             continue
         for file in (file for file in files if file.stem.partition("#")[0] == method and ANSWERS.owns(file)):
             rows = _answer_rows(file)
             if all(key in rows for key in ids):
-                found[file.stem.replace("#", ", draw ")] = [(to_answer(rows[key]), _window(rows[key])) for key in ids]
+                answers = [stored_answer(rows[key]) for key in ids]
+                biased = methods[method].get("own_bias") and cross_fitted(answers, labels, photos)
+                found[file.stem.replace("#", ", draw ")] = biased or answers
     return found
 
 
@@ -132,12 +131,3 @@ def _answer_rows(file: Path) -> dict[int | str, Record]:
             row = Record.of(json.loads(line), f"{file}, row {number}")
             rows[row.get("question_id")] = row
     return rows
-
-
-def _window(row: Record) -> Window | None:
-    if (given := row.fields.get("window")) is None:
-        return None
-    if not (isinstance(given, list) and len(given) == 4):
-        raise row.error(f"a window is x0, y0, x1, y1, not {given!r}")
-    x0, y0, x1, y1 = (min(1.0, max(0.0, row.as_number("window", each))) for each in given)
-    return x0, y0, x1, y1

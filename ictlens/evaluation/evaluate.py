@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
 from ictlens.core.errors import InputError
@@ -21,10 +22,12 @@ from ictlens.evaluation.preparing import provenances, steered_path
 from ictlens.evaluation.results import Results
 from ictlens.evaluation.rows import Row
 from ictlens.evaluation.scoring import Entrant, earlier_entrants, score_all
+from ictlens.evaluation.seconds import Seconds
 from ictlens.evaluation.selection import select
 from ictlens.evaluation.side_by_side import write_replies, write_sheet
 from ictlens.methods.choosing import Fit, resolve
 from ictlens.methods.method import Method
+from ictlens.methods.tiled import has_tiles_to_add
 from ictlens.models.hooked import HookedLVLM
 from ictlens.tasks.base import Item, by_benchmark
 from ictlens.tasks.yesno import check_prompt
@@ -90,7 +93,8 @@ def evaluate(
     settings = {"seed": seed, "steering": steering and steering.digest, "fit": steering and steering.fit_digest}
     with folder.held(path, prompt, settings):
         if controls:
-            chosen = with_controls(chosen, None if transfer else steering, seed=seed, stored=from_main(folder.shifts))
+            stored, tiles = from_main(folder.shifts), has_tiles_to_add(path)
+            chosen = with_controls(chosen, None if transfer else steering, seed=seed, stored=stored, tiles=tiles)
         chosen = with_plain_to_fit_on(chosen)
         jobs = [job for items in benchmarks.values() for job in _jobs(folder, items, ids, chosen, max_new_tokens)]
         running = [method.name for method in chosen]
@@ -120,9 +124,17 @@ def evaluate(
                 if folder.path and not items[0].scorer.headline:
                     write_replies(page := folder.page(name), items, texts)
                     remarks.append(f"{name}: the replies stand side by side in {page}.")
-            return Results(rows, remarks, replies, folder.settings, folder.path)
+            seconds = folder.write_seconds(_seconds(jobs, rows))
+            return Results(rows, remarks, replies, folder.settings, folder.path, seconds)
 
         return from_main(report)
+
+
+def _seconds(jobs: Sequence[Job], rows: Sequence[Row]) -> Seconds:
+    """Each row's mean time per photo in this run. A cross-fitted yes-bias takes as long as plain decoding."""
+    timed = {(job.benchmark, job.method.name): fmean(job.seconds) for job in jobs if job.seconds}
+    sources = {(row["benchmark"], row["method"]): "plain" if row.get("cross_fitted") else row["method"] for row in rows}
+    return {key: timed[key[0], source] for key, source in sources.items() if (key[0], source) in timed}
 
 
 def _applies(method: Method, items: Sequence[Item]) -> bool:
@@ -173,8 +185,10 @@ def _entrants(
     if items[0].scorer.headline and len({ids[item.image].digest for item in items}) < FEWEST_IMAGES:
         notes = [*notes, f"{benchmark}: intervals need at least {FEWEST_IMAGES} photos."]
     for method in (each for each in methods if _applies(each, items)):
-        own = ["The yes-bias is cross-fitted: each photo's answers use the number that is best on other photos."]
-        marks = {"model": model, "version": method.version, "notes": "\n".join(notes + own * is_cross_fitted(method))}
+        fitted = is_cross_fitted(method) or bool(method.details.get("own_bias") and items[0].task.yes_no)
+        whose = "The yes-bias" if is_cross_fitted(method) else f"The yes-bias of {method.name}"
+        own = [f"{whose} is cross-fitted: each photo's answers use the number that is best on other photos."]
+        marks = {"model": model, "version": method.version, "notes": "\n".join(notes + own * fitted)}
         answers = [job.file.answers for job in jobs if job.benchmark == benchmark and job.method is method]
         entrants[method.name] = Entrant(
             answers, _details(method) | marks | ({"control": True} if method.control else {})

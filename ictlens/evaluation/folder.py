@@ -3,6 +3,7 @@
 results.json                          a row per benchmark and method
 BENCHMARK.csv                         the last run's replies, for a spreadsheet
 BENCHMARK.html                        the same beside the photos, for replies that no scorer judges
+seconds.json                          how long each took for a photo
 settings.json                         what all its answers share
 photo-folders.json                    where the photos were, for reports
 answers/BENCHMARK/_questions.jsonl    what was asked
@@ -45,6 +46,7 @@ from ictlens.evaluation.folder_files import (
 from ictlens.evaluation.photo_folders import record_photo_folders
 from ictlens.evaluation.results import Results
 from ictlens.evaluation.rows import Row
+from ictlens.evaluation.seconds import Seconds, add_seconds
 from ictlens.models.identity import format_1_checksum
 from ictlens.tasks.base import Item
 
@@ -174,6 +176,10 @@ class Folder:
         if self.path:
             merged = {(row["benchmark"], row["method"]): row for row in [*self.rows(), *rows]}
             RESULTS.write(self.path / "results.json", json_bytes(list(merged.values())))
+
+    def write_seconds(self, seconds: Seconds) -> Seconds:
+        """Add this run's times to those of earlier runs, and return them all."""
+        return add_seconds(self.path, seconds) if self.path else seconds
 
 
 def _format_1_signature(path: PrefixPath) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from ictlens.core.lock import LOCK, LOCK_NAME
 from ictlens.core.ownership import Inputs, Kind, first_row, json_document, opening
 from ictlens.core.page import page_kind
 from ictlens.core.processes import is_main
+from ictlens.evaluation.seconds import SECONDS, SECONDS_NAME
 from ictlens.tasks.base import Item
 
 QUESTIONS_NAME = "_questions.jsonl"
@@ -84,6 +85,7 @@ def check_results_folder(
     settings_kind("results").check(folder / "settings.json", inputs)
     RESULTS.check(folder / "results.json", inputs)
     PHOTO_FOLDERS.check(folder / PHOTO_FOLDERS_NAME, inputs)
+    SECONDS.check(folder / SECONDS_NAME, inputs)
     LOCK.check(folder / LOCK_NAME, inputs)
     for benchmark, items in benchmarks.items():
         name, answers = file_name(benchmark), answers_folder(folder, benchmark)

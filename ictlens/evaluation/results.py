@@ -16,8 +16,10 @@ from ictlens.core.shipped import or_shipped
 from ictlens.core.tables import Table, notebook_html
 from ictlens.evaluation.findings import best_settings, is_tested, standing
 from ictlens.evaluation.rows import BASELINES, Group, Row, cell, comparable, lead_metric, method_label
+from ictlens.evaluation.seconds import Seconds, read_seconds
 from ictlens.methods.ict.old_results import upgraded
 
+_COSTS = {"encodes": ".1f", "seconds": ".2g"}
 _NEEDED = {"benchmark", "method", "n"}
 
 
@@ -34,6 +36,8 @@ class Results:
     """What all its answers share, such as the model, as in a results folder's settings.json. Empty if unknown."""
     folder: Path | None = field(default=None, compare=False)
     """The folder that they were read from or written to, where a report finds the answers and the photos."""
+    seconds: Seconds = field(default_factory=dict, compare=False)
+    """The time per photo, by (benchmark, method). Methods that shared a pass share its time."""
 
     def __post_init__(self) -> None:
         given = (line for note in self.notes for line in note.splitlines())
@@ -48,9 +52,8 @@ class Results:
             isinstance(rows, list) and rows and all(isinstance(row, dict) and row.keys() >= _NEEDED for row in rows)
         ):
             raise InputError(f"{file}: not results of ictlens, which are rows with {', '.join(sorted(_NEEDED))}")
-        return cls(
-            [upgraded(row) for row in rows], settings=_settings(file.with_name("settings.json")), folder=file.parent
-        )
+        settings, seconds = _settings(file.with_name("settings.json")), read_seconds(file.parent)
+        return cls([upgraded(row) for row in rows], settings=settings, folder=file.parent, seconds=seconds)
 
     def only(self, *, benchmarks: Collection[str] | None = None, methods: Collection[str] | None = None) -> Results:
         """The rows of these benchmarks and methods, without the notes that only other rows have."""
@@ -70,13 +73,18 @@ class Results:
             raise InputError(f"{len(found)} rows match {method!r}; (method, benchmark) is one of {known}")
         return found[0]
 
+    @property
+    def _timed_rows(self) -> list[Row]:
+        known = [self.seconds.get((row["benchmark"], row["method"])) for row in self.rows]
+        return [row if each is None else {**row, "seconds": each} for row, each in zip(self.rows, known, strict=True)]
+
     def to_frame(self) -> pd.DataFrame:
         """The rows as a pandas table, with every column."""
-        return pd.DataFrame(self.rows)
+        return pd.DataFrame(self._timed_rows)
 
     def tables(self) -> list[Table]:
         """A table per benchmark. Rows that another truth or another version of the scorer scored get their own."""
-        return [_table(group) for group in comparable(self.rows)]
+        return [_table(group) for group in comparable(self._timed_rows)]
 
     def verdicts(self) -> list[str]:
         """A sentence per benchmark and method on whether it is better or worse than plain decoding and the yes-bias.
@@ -127,14 +135,16 @@ def _table(group: Group) -> Table:
         if lead and (name := f"{lead.name}_{suffix}") in {column for row in rows for column in row}
     }
     metrics = [metric for metric in group.metrics if metric == lead or not (gaps and metric.minor)]
+    costs = {name: form for name, form in _COSTS.items() if any(name in row for row in rows)}
     cells = [
         [
             method_label(row),
             *(cell(row, metric.name, interval=metric == lead) for metric in metrics),
             *(cell(row, name, sign="+", interval=True) for name in gaps),
+            *(format(row[name], form) if name in row else "" for name, form in costs.items()),
         ]
         for row in rows
     ]
     photos = f" on {rows[0]['images']} photos" if "images" in rows[0] else ""
     title = f"{group.title}: {rows[0]['n']} questions{photos}"
-    return Table(title, ["method", *(metric.label for metric in metrics), *gaps.values()], cells)
+    return Table(title, ["method", *(metric.label for metric in metrics), *gaps.values(), *costs], cells)

@@ -30,7 +30,7 @@ _BUILT_IN = {
 _DERIVED = re.compile(rf"(_({'|'.join(BASELINES)}))?(_low|_high|_std)?$")
 _RESERVED = {
     *("benchmark", "method", "n", "images", "seeds", "scorer_version", "truth", "metrics", "notes"),
-    *("control", "cross_fitted", "swept", "swept_method", "swept_over"),
+    *("control", "cross_fitted", "own_bias", "encodes", "seconds", "swept", "swept_method", "swept_over"),
 }
 
 
@@ -87,7 +87,7 @@ def cell(row: Row, name: str, *, sign: str = "", interval: bool = False) -> str:
 
 def method_label(row: Row) -> str:
     """What tables and figures call a row's method."""
-    return f"{row['method']} (cross-fitted)" if row.get("cross_fitted") else str(row["method"])
+    return f"{row['method']} (cross-fitted)" if row.get("cross_fitted") or row.get("own_bias") else str(row["method"])
 
 
 @dataclass(frozen=True)

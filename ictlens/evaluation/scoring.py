@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, cast
 
 from ictlens.core.answers import Answer
@@ -53,15 +54,21 @@ def score_all(
 ) -> tuple[dict[str, Row], dict[str, list[Answer]]]:
     """Each method's row, and its answers in the items' order. `photos` names each item's photo."""
     answers = {name: [[each[item.id] for item in items] for each in it.answers] for name, it in entrants.items()}
-    for name in [name for name, repeats in answers.items() if not repeats]:
-        labels = [cast(Any, item).label for item in items]
-        if derived := answers.get("plain") and cross_fitted(answers["plain"][0], labels, photos):
+    labels = [cast(Any, item).label for item in items] if all(hasattr(item, "label") for item in items) else []
+    for name, repeats in list(answers.items()):
+        if repeats and not (labels and items[0].task.yes_no and entrants[name].columns.get("own_bias")):
+            continue
+        source = repeats or answers.get("plain")
+        if derived := source and cross_fitted(source[0], labels, photos):
             answers[name] = [derived]
-        else:
+        elif not repeats:
             del answers[name]
     rows: dict[str, Row] = {}
     for name, scores in score(items, photos, answers).items():
         row, columns = {"benchmark": items[0].benchmark, "method": name, **scores}, entrants[name].columns
+        costs = [answer.encodes for answer in dict(zip(photos, answers[name][0], strict=True)).values()]
+        if None not in costs:  # as in answers that an earlier version stored
+            row["encodes"] = fmean(cast(list[float], costs))
         # A setting that is named like a score must not take its place.
         renamed = {key: f"setting_{key}" for key in columns if key in row}
         row |= {renamed.get(key, key): value for key, value in columns.items()}

@@ -49,7 +49,8 @@ def _fit(steering: Any) -> Fit | None:
 
 def learned(steering: Fit, *, transfer: bool = False) -> list[str]:
     """The names of the methods that a fit can serve, the best first."""
-    return ["ict-plus", "ict"] if steering.plus and not transfer else ["ict"]
+    own = ["ict-plus"] * bool(steering.plus) + ["look-again"] * bool(steering.look)
+    return [*dict.fromkeys(["+".join(own), *own]), "ict"] if own and not transfer else ["ict"]
 
 
 def judge(steering: Fit | None, *, transfer: bool) -> Intervention | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
+from ictlens.core.answers import Answer
 from ictlens.core.errors import InputError
 from ictlens.core.interventions import FittedHook, FwdHooks, Host, Intervention, provenance_of
 from ictlens.core.provenance import Provenance
@@ -76,9 +77,15 @@ class Hooks:
         checkers = [self.checker, *(getattr(part, "check_for", None) for part in self.parts)]
         return next((check for checker in checkers if checker and (check := checker(example))), None)
 
+    def revised(self, example: Example, answer: Answer) -> Answer:
+        """A finished reply, after each part that revises replies has had its turn."""
+        for part in self.parts:
+            answer = part.revised(example, answer) if hasattr(part, "revised") else answer
+        return answer
 
-def made_from(given: Intervention | None) -> Provenance:
-    """An intervention's provenance, with the photos that it lists as `seen`."""
+
+def made_from(given: Any) -> Provenance:
+    """An intervention's or a decoder's provenance, with the photos that it lists as `seen`."""
     own = provenance_of(given)
     return replace(own, photos=own.photos | frozenset(getattr(given, "seen", ())))
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import KW_ONLY, InitVar, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ictlens.core.answers import Answer, has_thinking
 from ictlens.core.errors import InputError
@@ -75,7 +75,8 @@ class Method:
             raise InputError("fitted_on takes photos, questions, image files or a folder")
         paths = {Path(each) for each in given if not isinstance(each, ImageId)}
         files = {image for path in paths for image in (images_in(path) if path.is_dir() else [path])}
-        own, known = made_from(self.shift), {each for each in given if isinstance(each, ImageId)}
+        own = made_from(self.shift).joined(made_from(self.decoders[0]))
+        known = {each for each in given if isinstance(each, ImageId)}
         return replace(own, photos=own.photos | known | set(map(ImageId.of, files)))
 
     @property
@@ -87,24 +88,39 @@ class Method:
         """The same method, which any model of the right shape accepts."""
         if self.control and self.yes_bias is not None:  # a number that was tuned on another model is no control
             return replace(self, yes_bias=None, details={"cross_fitted": True})
-        return replace(self, shift=transferred(self.shift), ablation_of=transferred(self.ablation_of))
+        decoders = tuple(map(transferred, self.decoders))
+        return replace(
+            self, shift=transferred(self.shift), decoders=decoders, ablation_of=transferred(self.ablation_of)
+        )
 
     def finish(self, answer: Answer) -> Answer:
         """The method's answer, given its decoder's."""
         if self.yes_bias is None or answer.margin is None or has_thinking(answer.text):
             return answer
         margin = answer.margin + self.yes_bias
-        return Answer("Yes" if margin > 0 else "No", margin)
+        return Answer("Yes" if margin > 0 else "No", margin, encodes=answer.encodes)
 
     def __add__(self, other: Method) -> Method:
         """Both at once: the hooks of both, with the rule and the decoding that either has."""
         name, both = f"{self.name}+{other.name}", (self, other)
-        if any(each.yes_bias is not None or (each.control and each.shift is None) for each in both):
-            raise InputError(f"{name!r}: plain and the yes-bias stand alone")
+        if any(
+            each.yes_bias is not None or (each.control and each.shift is None and not _wraps(each)) for each in both
+        ):
+            raise InputError(f"{name!r}: plain, the yes-bias and other controls stand alone")
+        if outer := [each for each in both if _wraps(each)]:
+            if len(outer) > 1:
+                raise InputError(f"{name!r}: both look at the photo again, each in its own way; choose one")
+            first, second = (_unwrapped(each) if each in outer else each for each in both)
+            joined, wrapper = first + second, cast(Any, outer[0].decoders[0])
+            return replace(
+                joined,
+                decoders=tuple(replace(wrapper, inner=each) for each in joined.decoders),
+                control=self.control or other.control,
+            )
         shifts = [each.shift for each in both if each.shift is not None]
         greedy, rest = both if _is_greedy(self) else both[::-1]
         if not _is_greedy(greedy):
-            raise InputError(f"{name!r}: sampling and a beam search are two ways to decode; choose one")
+            raise InputError(f"{name!r}: these are two ways to decode; choose one")
         theirs = {f"{other.name}_{key}" if key in self.details else key: each for key, each in other.details.items()}
         return Method(
             name,
@@ -117,6 +133,14 @@ class Method:
             control=self.control or other.control,
             ablation_of=self.ablation_of or other.ablation_of,
         )
+
+
+def _wraps(method: Method) -> bool:
+    return hasattr(method.decoders[0], "inner")
+
+
+def _unwrapped(method: Method) -> Method:
+    return replace(method, decoders=tuple(cast(Any, each).inner for each in method.decoders), control=False)
 
 
 def _is_greedy(method: Method) -> bool:

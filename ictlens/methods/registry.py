@@ -18,7 +18,18 @@ from ictlens.methods.method import Method
 
 ENTRY_POINTS = "ictlens.methods"
 
-_BUILT_IN = ("baselines", "ict.variants", "plus.method", "vcd", "opera", "pai", "vista")
+_BUILT_IN = (
+    "baselines",
+    "ict.variants",
+    "plus.method",
+    "look_again.method",
+    "vicrop",
+    "vcd",
+    "opera",
+    "pai",
+    "vista",
+    "tiled",
+)
 _CONTEXT = ("steering", "seed")
 
 type Grid = Mapping[str, Sequence[Any]]

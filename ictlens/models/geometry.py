@@ -130,7 +130,7 @@ def boxes_for(prompter: Prompter, core: Any, size: tuple[int, int]) -> Float[Ten
     """`token_boxes` for any photo of one size. They are slow to measure, so they are kept for each size and setting."""
     processor, kept = prompter.processor, prompter.kept_boxes
     settings = [value for value in vars(processor).values() if isinstance(value, int | str)]
-    switches = prompter.tiling, prompter.pad, prompter.max_pixels, prompter.among_others
+    switches = prompter.tiling, prompter.tiles, prompter.pad, prompter.max_pixels, prompter.among_others
     key = size, switches, repr([vars(processor.image_processor), settings])
     if (boxes := kept.pop(key, None)) is None:
         boxes = token_boxes(prompter, core, Image.new("RGB", size))

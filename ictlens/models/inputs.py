@@ -115,6 +115,8 @@ class Prompter:
     tiling: bool | None = None
     pad: bool | None = None
     max_pixels: int | None = None
+    tiles: int | None = None
+    """A bound on the tiles, as `Family.limited` reads it, in place of the checkpoint's."""
     among_others: bool = False
     """Whether `pixels` prepares an image as one of several in a prompt, which LLaVA-OneVision does not tile."""
     kept_boxes: dict[Any, Tensor] = field(default_factory=dict, compare=False, repr=False)
@@ -168,8 +170,9 @@ class Prompter:
             return {}
         return {"size": {"shortest_edge": min(own["shortest_edge"], self.max_pixels), "longest_edge": self.max_pixels}}
 
-    def _image_options(self) -> dict[str, bool]:
-        return {getattr(self.family, option): value for option, value in self.preprocessing.items()}
+    def _image_options(self) -> dict[str, Any]:
+        limit = self.family.limited(self.processor.image_processor, self.tiles) if self.tiles else {}
+        return {getattr(self.family, option): value for option, value in self.preprocessing.items()} | limit
 
     def _squared(self, image: Image.Image) -> Image.Image:
         """Padded here, since the CLIP processor that LLaVA-1.5's checkpoints name cannot pad to a square."""

@@ -1,7 +1,7 @@
 """Yes/no questions: how they are put, how replies are read, and POPE's metrics."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -121,3 +121,7 @@ class Question(Item):
 
     def row(self, image: str) -> dict[str, Any]:
         return {**super().row(image), "label": "yes" if self.label else "no"}
+
+
+FIRST_TOKEN = replace(Question.task, max_new_tokens=1)
+"""A yes or no, when only its margin is wanted."""

@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 from ictlens.core.errors import InputError
 from ictlens.core.images import ImageLike, open_image
 from ictlens.data.lexicon import Lexicon
-from ictlens.methods.plus.objects import DOUBTED_BELOW, Said
+from ictlens.methods.plus.objects import Said, is_doubted
 from ictlens.viz.look import SERIES, finish, photo, text
 lazy from ictlens.evaluation.ask import Answers
 
@@ -51,7 +51,7 @@ def marked_caption(
     figure.update_xaxes(visible=False).update_yaxes(visible=False)
     place = {"xref": "paper", "yref": "paper", "x": left, "y": 1, "xanchor": "left", "yanchor": "top"}
     figure.add_annotation(text="<br>".join(lines), align="left", showarrow=False, **place)
-    legend = "✗ not in the photo" if truth is not None else f"✗ confidence under {DOUBTED_BELOW:.0%}"
+    legend = "✗ not in the photo" if truth is not None else "✗ doubted by the model"
     finish(figure, "Objects in the caption", legend, height=100 + max(_LINE * len(lines), 0 if image is None else 260))
     return figure.update_layout(margin={"l": 20, "t": 85, "b": 10})
 
@@ -59,7 +59,7 @@ def marked_caption(
 def _marked(said: Said, truth: Collection[str] | None) -> str:
     sure = {(each.start, each.end): each.confidence for each in said.objects}
     if truth is None:
-        wrong = {span: confidence < DOUBTED_BELOW for span, confidence in sure.items()}
+        wrong = {(each.start, each.end): is_doubted(each.word, each.confidence) for each in said.objects}
     else:
         lexicon = Lexicon.load()
         there = {lexicon.classes.get(name.lower(), name) for name in ([truth] if isinstance(truth, str) else truth)}

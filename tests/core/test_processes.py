@@ -45,7 +45,7 @@ def launch(folder, *runs, **environment):
 
 def contents(path):
     files = sorted(path.rglob("*.json*")) if path.is_dir() else [path]
-    return [file.read_bytes() for file in files]
+    return [file.read_bytes() for file in files if file.name != "seconds.json"]
 
 
 def test_two_processes_write_what_one_does_and_a_kill_loses_nothing(cli, commands, tmp_path):

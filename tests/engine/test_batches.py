@@ -16,7 +16,7 @@ from ictlens.core.workers import Ahead
 from ictlens.engine.decoder import Request
 from ictlens.engine.direct import direct_layers
 from ictlens.engine.reading import read
-from ictlens.engine.scene import Scene, scenes
+from ictlens.engine.scene import Scene, prepared
 from ictlens.engine.tree import TokenTree
 from ictlens.models.budget import Budget
 from ictlens.models.kernels import fast_kernels
@@ -24,6 +24,10 @@ from ictlens.models.windows import windows_together
 
 PROMPTS = ["Is there a cat in the image?", "What is it?", "Is there a dog in the image? Please answer yes or no."]
 PICTURES = [picture(seed, size) for seed, size in enumerate([(60, 44), (40, 56), (48, 48), (30, 70)])]
+
+
+def scenes(path):
+    return prepared(path, lambda image: Scene(path, image, seed=0), PICTURES)
 
 
 def batching(model, **limits):
@@ -50,7 +54,7 @@ def test_photos_read_together_give_the_bare_models_numbers(family, batches):
     family.image_memo.clear()
     path, shifts = batching(family), [None, random_shift(family, 1), random_shift(family, 2, "all")]
     names = [f"blocks.{layer}.attn.hook_z" for layer in range(family.cfg.n_layers)] + ["blocks.1.attn.hook_pattern"]
-    shown = [(scene, PROMPTS[at % 2 : 1 + at]) for at, scene in enumerate(scenes(path, PICTURES, seed=0))]
+    shown = [(scene, PROMPTS[at % 2 : 1 + at]) for at, scene in enumerate(scenes(path))]
     found = read([(scene.clean, list(map(path.suffix, prompts)), shifts) for scene, prompts in shown], keep=names)
     assert max(map(len, batches)) > 1 or family.cfg.family == "Gemma 3"
     for (scene, prompts), reading in zip(shown, found, strict=True):
@@ -66,7 +70,7 @@ def test_photos_read_together_give_the_bare_models_numbers(family, batches):
 @pytest.mark.parametrize("limits", [{}, {"tokens": 8, "rows": 1}, {"slots": 250}, {"slots": 1, "pixels": 1}])
 def test_replies_do_not_depend_on_the_memory_or_on_what_was_asked_before(model, limits):
     def replies(path):
-        shown, shifts, found = scenes(path, PICTURES, seed=0), [None, random_shift(model, 0, scale=3)], []
+        shown, shifts, found = scenes(path), [None, random_shift(model, 0, scale=3)], []
         for order in ([2, 0], [0, 1, 2, 3], [3, 1, 1]):
             requests = [Request(shown[at], PROMPTS[: 1 + at % 3], shifts) for at in order]
             found += Stepwise(sample_seed=order[0] or None).together(requests, Task(5))
@@ -79,7 +83,7 @@ def test_replies_do_not_depend_on_the_memory_or_on_what_was_asked_before(model, 
 
 def test_a_prefix_runs_once_however_often_and_in_whatever_company_it_is_asked(model, batches):
     path = batching(model)
-    asked = [(scene.clean, [path.suffix(PROMPTS[0])]) for scene in scenes(path, PICTURES, seed=0)]
+    asked = [(scene.clean, [path.suffix(PROMPTS[0])]) for scene in scenes(path)]
     first = read(asked)
     close([each.margins for each in read(asked[::-2])], [each.margins for each in first[::-2]])
     assert list(map(len, batches)) == [4]

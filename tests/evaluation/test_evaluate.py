@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 from conftest import write_coco, write_lines
+from scoring import contents
 from sklearn.metrics import roc_auc_score
 
 from ictlens import (
@@ -33,10 +34,6 @@ SIX = ["plain", "ict", "ict-image", "ict-object", "yes-bias", "random-shift"]
 
 def run(model, questions, **options):
     return evaluate(model, questions, progress=False, **options)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
 def test_every_method_equals_the_plain_loop(model, ict, questions):

@@ -1,6 +1,5 @@
 """ict-plus: its hooks against a slow loop, what it learns from, and checked descriptions."""
 
-import math
 from dataclasses import replace
 
 import pytest
@@ -12,12 +11,18 @@ from sklearn.linear_model import LogisticRegression
 from ictlens import ICT, InputError, Method, Shift, Stepwise, ask, evaluate
 from ictlens.analysis.sparse import best_heads, sparse_logistic
 from ictlens.core.answers import Task
-from ictlens.data.lexicon import Lexicon
+from ictlens.engine.reply import Reply
+from ictlens.engine.rules import cropped
 from ictlens.engine.scene import Scene
+from ictlens.engine.vocabulary import Vocabulary
+from ictlens.evaluation.answer_file import AnswerFile
+from ictlens.methods.look_again.weighing import Weighing
 from ictlens.methods.plus import objects
 from ictlens.methods.plus.prompts import lessons
 from ictlens.methods.plus.readout import Plus
 from ictlens.tasks.base import Item
+from ictlens.tasks.pope import with_article
+from ictlens.tasks.presence import question_about
 
 PROMPTS = ["Is there a cat in the image? Please answer yes or no.", "Is there a dog?"]
 ON, OFF = 1e4, -1e4
@@ -124,67 +129,63 @@ def test_it_is_stored_scored_beside_its_controls_and_kept_to_its_model(model, ic
         evaluate(model, questions, methods=["ict-plus"], steering=replace(ict, plus=None))
 
 
+SEEDS = (500, 501, 502)
+THINGS = ["cat", "dog", "cup", "kite", "accordion", "lantern"]
+DRAFT = " ".join(f"There is {with_article(name)}." for name in THINGS) + " That is all."
+
+
 @pytest.fixture
-def talker():
-    """A model whose every token is a whole word or a full stop."""
-    model = tiny.build("llava", seed=3)
-    words = [model.to_single_token(word) for word in (" cat", " dog", " cup", " kite", " boat", " the", " in", ".")]
-    head = model.hf_model.get_output_embeddings()
-    head.bias = torch.nn.Parameter(torch.full([head.out_features], -1e3).index_fill(0, torch.tensor(words), 0))
-    return model
+def describing(model, ict, monkeypatch):
+    """A fit that checks every reply, each of which is `DRAFT`. It corrects no answer. About half are doubted."""
+    monkeypatch.setattr(Vocabulary, "reply", lambda _, tokens: DRAFT * bool(tokens))
+    add = Reply.add
+    monkeypatch.setattr(Reply, "add", lambda self, token, margin: add(self, token * self.task.yes_no, margin))
+    middle = sorted(confidence(model, name, picture(seed)) for name in THINGS for seed in SEEDS)[8:10]
+    for limit in ("DOUBTED_BELOW", "OTHERS_DOUBTED_BELOW"):
+        monkeypatch.setattr(objects, limit, sum(middle) / 2)
+    halves = Weighing(1, 0, 0, 0.5, 0.5, 0)
+    return replace(ict, plus=made_up(model, OFF, ON), look=replace(ict.look, weighings={"plus": halves}))
 
 
 @torch.no_grad()
-def slowly_checked(model, prompt, image, length):
-    """Greedy, from scratch at each step, over the words that are not doubted."""
-    margin, tokens = model.shared_prefix().vocabulary.margin, model.to_tokens(prompt, image=image)
-    doubted = [
-        model.to_single_token(f" {word}")
-        for word in ("cat", "dog", "cup", "kite", "boat")
-        if word not in prompt
-        and margin(model(objects.question_about(word), image=image)[0, -1]).sigmoid() < objects.DOUBTED_BELOW
-    ]
-    for _ in range(length):
-        logits = model(tokens, image=image)[0, -1].index_fill(0, torch.tensor(doubted, dtype=torch.long), -math.inf)
-        tokens = torch.cat([tokens, logits.argmax().view(1, 1)], 1)
-    return model.to_string(tokens[0, -length:]).strip()
-
-
-def describing(model):
-    """It checks every reply. It corrects no answer, so an object's confidence is the model's own."""
-    vocabulary = model.shared_prefix().vocabulary
-    margins = vocabulary.margin(model([objects.question_about("cat")] * 6, image=list(map(picture, range(6))))[:, -1])
-    borderline = torch.tensor(objects.DOUBTED_BELOW).logit() - margins.mean().detach()
-    model.hf_model.get_output_embeddings().bias.data[vocabulary.yes] += borderline  # some cats are doubted
-    return made_up(model, OFF, ON)
-
-
-@pytest.mark.parametrize("prompt", ["Describe the image.", "Describe the kite in the image."])
-def test_a_description_leaves_out_exactly_the_doubted_objects(talker, prompt, tmp_path):
-    plus, items = describing(talker), []
-    for seed in range(6):
-        picture(seed).save(tmp_path / f"{seed}.png")
-        items.append(Item(seed, tmp_path / f"{seed}.png", prompt))
-    methods = [Method("plain"), Method("checked", plus), Method("other", made_up(talker, OFF, OFF))]
-    answers = evaluate(talker, items, methods=methods, max_new_tokens=10, progress=False).answers
-    plain, checked, other = (list(answers["questions", method.name].values()) for method in methods)
-    assert checked == [slowly_checked(talker, prompt, item.image, 10) for item in items]
-    assert other == plain != checked and any(map(Lexicon.load().mentions, checked))
-
-
-def test_ask_gives_each_named_object_the_confidence_of_its_question(talker, ict, photo):
-    plus = describing(talker)
-    answers = ask(
-        talker, "Describe the image.", image=photo, steering=replace(ict, model=talker.id, plus=plus), max_new_tokens=8
+def confidence(model, name, *images):
+    margin = model.shared_prefix().vocabulary.margin
+    return float(
+        torch.stack([margin(model(question_about(name), image=each)[0, -1]) for each in images]).mean().sigmoid()
     )
-    assert answers.plain.text == talker.generate("Describe the image.", image=photo, max_new_tokens=8)
-    assert answers.plain.objects and all(each.confidence >= objects.DOUBTED_BELOW for each in answers.steered.objects)
-    for each in answers.plain.objects:
-        logits = talker(objects.question_about(each.word), image=photo)[0, -1]
-        assert each.confidence == pytest.approx(
-            talker.shared_prefix().vocabulary.margin(logits).sigmoid().item(), abs=1e-3
-        )
-        assert answers.plain.text[each.start : each.end] == each.word and f"{each.word} [" in repr(answers)
+
+
+@pytest.mark.parametrize("given", ["image", "kite", "lanterns"])
+def test_a_description_leaves_out_exactly_the_doubted_things(model, describing, given, tmp_path):
+    items, expected = [], []
+    for seed in SEEDS:
+        picture(seed).save(tmp_path / f"{seed}.png")
+        items.append(Item(seed, tmp_path / f"{seed}.png", f"Describe the {given}."))
+        kept = [
+            name for name in THINGS if name in given or confidence(model, name, picture(seed)) >= objects.DOUBTED_BELOW
+        ]
+        expected.append("".join(f"There is {with_article(name)}. " for name in kept) + "That is all.")
+    methods = ["ict-plus", Method("other", made_up(model, OFF, OFF))]
+    answers = evaluate(model, items, methods=methods, steering=describing, max_new_tokens=1, progress=False).answers
+    assert list(answers["questions", "ict-plus"].values()) == expected != [DRAFT] * 3
+    assert set(answers["questions", "other"].values()) == {DRAFT}
+
+
+def test_a_second_look_checks_each_thing_of_the_draft_and_is_stored(model, describing, photo, tmp_path):
+    photo.save(file := tmp_path / "a.png")
+    options = {"steering": describing, "max_new_tokens": 1}
+    item, method = Item(0, file, "Describe it."), "ict-plus+look-again"
+    evaluate(model, [item], methods=[method], out=tmp_path / "r", controls=False, progress=False, **options)
+    answer = AnswerFile(tmp_path / f"r/answers/questions/{method}.jsonl").answers[0]
+    assert [each.name for each in answer.checks] == THINGS and answer.encodes == 1 + len(answer.windows)
+    sure = {each.name: confidence(model, each.name, photo, cropped(photo, each.window)) for each in answer.checks}
+    assert [name in answer.text for name in THINGS] == [sure[name] >= objects.DOUBTED_BELOW for name in THINGS]
+    said = ask(model, item.text, image=photo, **options)
+    assert (said.plain.text, said.steered.text) == (answer.draft, answer.text)
+    assert {each.word: each.confidence for each in said.plain.objects} == pytest.approx(sure, abs=1e-3)
+    assert all(
+        DRAFT[each.start : each.end] == each.word and f"{each.word} [" in repr(said) for each in said.plain.objects
+    )
 
 
 def test_the_ask_command_prints_both_answers(cli, model, model_folder, ict, test_photos, tmp_path):
@@ -192,5 +193,7 @@ def test_the_ask_command_prints_both_answers(cli, model, model_folder, ict, test
     image = test_photos[0].image
     printed = cli("ask", image, PROMPTS[0], "--steering", file, "--model", model_folder, "--max-new-tokens", 1)
     chance = model.shared_prefix().vocabulary.margin(model(PROMPTS[0], image=image)[0, -1]).sigmoid()
-    assert printed.startswith("plain: ") and f"P(yes) = {chance:.1%}" in printed and "\nict-plus: " in printed
+    assert (
+        printed.startswith("plain: ") and f"P(yes) = {chance:.1%}" in printed and "\nict-plus+look-again: " in printed
+    )
     assert "does not exist" in cli("ask", tmp_path / "no.jpg", "Why?", "--steering", file, status=2)

@@ -21,6 +21,7 @@ from ictlens.core.shipped import or_shipped
 from ictlens.methods.ict import storage
 from ictlens.methods.ict.levels import LEVELS, Level, Origin, Positions, Setting, Tuning
 from ictlens.methods.ict.recipe import RECIPES, Recipe
+from ictlens.methods.look_again.pointer import Look
 from ictlens.methods.plus.readout import Plus
 from ictlens.tasks.yesno import check_prompt
 lazy from ictlens.data.boxes import Detector
@@ -28,6 +29,7 @@ lazy from ictlens.methods.ict.pairs import gather, pairs_of
 lazy from ictlens.methods.ict.probing import fit_level
 lazy from ictlens.methods.ict.split import split
 lazy from ictlens.methods.ict.tuning import tune
+lazy from ictlens.methods.look_again.training import Teacher, find_heads, weigh
 lazy from ictlens.methods.plus.training import fit_plus, yes_direction
 lazy from ictlens.models.hooked import HookedLVLM
 
@@ -52,6 +54,8 @@ class ICT:
     tuning: Tuning = field(default_factory=Tuning)
     plus: Plus | None = None
     """`ict-plus`, the project's own method. None if the fit's photos gave it nothing to learn from."""
+    look: Look | None = None
+    """What `look-again` and `vicrop` need. None in a fit from before version 0.4."""
 
     @classmethod
     def fit(
@@ -72,7 +76,7 @@ class ICT:
     ) -> ICT:
         """Find the heads and their shifts on most photos, then tune alpha = beta and K on the rest.
 
-        The same run fits `ict-plus`, on the same photos.
+        The same run fits `ict-plus` and `look-again`, on the same photos.
 
         Args:
             model: The model to steer.
@@ -143,7 +147,10 @@ class ICT:
         setting, tuning, plus = tune(
             path, questions, data.ids, candidates, plus=plus, prompt=prompt, checkpoint=folder, progress=progress
         )
-        return replace(ict, setting=setting, tuning=tuning, plus=plus)
+        teacher = Teacher(path, data.ids, folder, progress)
+        look = find_heads(teacher, [subject.photo for subject in data.subjects], ict.provenance)
+        look = look and weigh(teacher, look, data.weighing_questions(seed), plus, tuning.yes_bias)
+        return replace(ict, setting=setting, tuning=tuning, plus=plus, look=look)
 
     @property
     def provenance(self) -> Provenance:
@@ -172,6 +179,15 @@ class ICT:
                 "itself, with photos that have both present and absent objects"
             )
         return self.plus
+
+    def require_look(self) -> Look:
+        """`look`, or an error that says why there is none."""
+        if self.look is None:
+            raise InputError(
+                "this steering cannot look again, which needs heads that `ictlens fit` (version 0.4 or later) found "
+                "on the model itself; fit it again"
+            )
+        return self.look
 
     def alpha_for(self, strength: float, top_k: int) -> float:
         """The alpha = beta, to two digits, that makes the shift `strength` times as long as its heads' outputs."""
@@ -291,6 +307,9 @@ class ICT:
                 f"ict-plus: {own['accuracy']:.1%} right on those questions; "
                 f"AUROC {own['auroc']:.1%}, and {tuning.trials[0]['auroc']:.1%} unsteered"
             )
+        if self.look:
+            best = ", ".join(f"{head} {self.look.share[head]:.0%}" for head in self.look.heads[:3])
+            lines.append(f"look-again: the heads with most attention in the named object's box are {best}")
         lines += [f"skipped: {reason}: {count}" for reason, count in origin.skipped.items()]
         return "\n  ".join(lines)
 

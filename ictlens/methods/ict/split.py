@@ -45,6 +45,12 @@ class Split:
         )
         return [each for each in build_questions(photos, per_photo=per_photo, seed=seed) if each.image in images]
 
+    def weighing_questions(self, seed: int) -> list[Question]:
+        """Balanced and adversarial questions about the held-back photos, whose absent objects fit all photos."""
+        photos, images = [*self.held_back, *(each.photo for each in self.subjects)], {p.image for p in self.held_back}
+        kinds = (build_questions(photos, sampling=kind, per_photo=8, seed=seed) for kind in ("balanced", "adversarial"))
+        return [question for questions in kinds for question in questions if question.image in images]
+
 
 def as_photos(data: Any) -> tuple[list[Photo], bool]:
     """The photos in a folder, a list of POPE questions or a list of photos, and whether they lack boxes."""

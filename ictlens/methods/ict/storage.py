@@ -12,6 +12,8 @@ from ictlens.core.shipped import SHIPPED
 from ictlens.core.tensor_file import TensorFile
 from ictlens.methods.ict.levels import LEVELS, Level, Origin, Setting, Tuning
 from ictlens.methods.ict.recipe import Recipe
+from ictlens.methods.look_again.pointer import Look
+from ictlens.methods.look_again.weighing import Weighing
 from ictlens.methods.plus.readout import Plus
 
 _FILE = TensorFile("steering", format=3)
@@ -32,6 +34,9 @@ def write(path: Path, fields: dict[str, Any]) -> None:
     if plus := fields["plus"]:
         about["plus"] = plus.held_back
         tensors |= {"plus.weights": plus.weights, "plus.bias": plus.bias, "plus.shift": plus.shift.vectors}
+    if look := fields["look"]:
+        about["look"] = {name: each._asdict() for name, each in look.weighings.items()}
+        tensors |= {"look.share": look.share, "look.layer_share": look.layer_share}
     _FILE.write(path, tensors, about)
 
 
@@ -46,6 +51,8 @@ def read(path: Path) -> dict[str, Any]:
         if "plus" in about:
             shift = Shift.made_from(origin.provenance(model), tensors["plus.shift"])
             plus = Plus(tensors["plus.weights"], tensors["plus.bias"], shift, about["plus"])
+        weighings = {name: Weighing(**each) for name, each in about.get("look", {}).items()}
+        shares = [tensors[f"look.{name}"] for name in ("share", "layer_share") if weighings]
         return {
             **{
                 level: Level(**_tuples(about[level] | {name: tensors[f"{level}.{name}"] for name in _TENSORS}))
@@ -56,6 +63,7 @@ def read(path: Path) -> dict[str, Any]:
             "origin": origin,
             "tuning": Tuning(**_tuples(about["tuning"])),
             "plus": plus,
+            "look": Look(shares[0], shares[1], origin.provenance(model), weighings) if weighings else None,
         }
 
 

@@ -24,9 +24,7 @@ from ictlens.engine.stepwise import Stepwise
 from ictlens.methods.baselines import best_bias
 from ictlens.methods.ict.levels import Setting, Tuning
 from ictlens.methods.plus.readout import Plus
-from ictlens.tasks.yesno import Question, YesNoScorer
-
-FIRST_TOKEN = replace(Question.task, max_new_tokens=1)
+from ictlens.tasks.yesno import FIRST_TOKEN, Question, YesNoScorer
 
 _KEPT = ("accuracy", "yes_ratio", "parsed", "auroc")
 

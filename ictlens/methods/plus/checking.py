@@ -1,30 +1,30 @@
-"""Descriptions under `ict-plus`: each object is checked as it is named, and taken back if it is doubted."""
+"""Checking a description: the model is asked about each thing that it named, and doubted ones are taken out."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 
-from ictlens.core.interventions import Intervention
-from ictlens.engine.reply import Claim
-from ictlens.methods.plus import objects
+from ictlens.core.answers import Answer, Checked, has_thinking
+from ictlens.data.english import WORD, singular
+from ictlens.data.lexicon import Mention
+from ictlens.methods.plus.editing import without
+from ictlens.methods.plus.objects import claims, is_doubted, probability
 
-# What must follow a name before it is certain: "car" may yet become "carpet", and "train" "train tracks".
-_SETTLED = re.compile(r"\s*[^\w\s-]|\s*\n|\s+[\w-]+[^\w-]")
+
+def to_check(prompt: str, draft: str) -> list[str]:
+    """The things that a description names, each once. It may speak of those that the prompt names, there or not."""
+    return list(dict.fromkeys(mention.word for mention in _own_claims(prompt, draft)))
 
 
-@dataclass(frozen=True)
-class ObjectCheck:
-    """A `Check` whose claims are that the named objects are in the photo."""
+def edited(prompt: str, answer: Answer, checks: Sequence[Checked]) -> Answer:
+    """The answer's draft without the things that these checks doubt."""
+    draft = answer.draft or answer.text
+    doubted = {each.name for each in checks if is_doubted(each.name, probability(each.margin))}
+    text = without(draft, [(each.start, each.end) for each in _own_claims(prompt, draft) if each.word in doubted])
+    return replace(answer, text=text, draft=None if text == draft else draft, checks=tuple(checks))
 
-    shift: Intervention
-    given: frozenset[str]
-    """The classes that the prompt names, which the reply may speak of whether or not they are there."""
 
-    def claims(self, sentence: str, finished: bool) -> list[Claim]:
-        return [
-            Claim(mention.start, objects.question_about(mention.word))
-            for mention in objects.claims(sentence)
-            if mention.name not in self.given and (finished or _SETTLED.match(sentence, mention.end))
-        ]
-
-    def doubts(self, margin: float) -> bool:
-        return objects.probability(margin) < objects.DOUBTED_BELOW
+def _own_claims(prompt: str, draft: str) -> list[Mention]:
+    if has_thinking(draft):
+        return []
+    given = {each.name for each in claims(prompt)} | set(map(singular, WORD.findall(prompt.lower())))
+    return [each for each in claims(draft) if each.name not in given and each.word not in given]

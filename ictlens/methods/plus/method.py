@@ -8,4 +8,4 @@ from ictlens.methods.registry import register
 @register("ict-plus")
 def ict_plus(steering: ICT) -> Method:
     """It corrects answers about presence, and checks descriptions."""
-    return Method("ict-plus", steering.require_plus())
+    return Method("ict-plus", steering.require_plus(), version=2)

@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
+from ictlens.core.images import Box
 from ictlens.data.lexicon import Lexicon, Mention
-from ictlens.tasks.pope import ask_about
-from ictlens.tasks.yesno import PROMPTS
+from ictlens.data.nouns import things
 
 DOUBTED_BELOW = 0.75
-"""A caption is steered away from an object whose confidence is below this."""
+"""One of COCO's objects is taken out of a description if its confidence is below this."""
+OTHERS_DOUBTED_BELOW = 0.5
+"""The same for any other thing. It is lower, since the word may name nothing that could be seen."""
 
 _DENIAL = re.compile(r"(\b(no|not|nor|neither|without)\b|n['\u2019]t\b)[^.!?;:\n]*$", re.IGNORECASE)
 _lexicon = cache(Lexicon.load)
@@ -36,32 +37,45 @@ class Said:
     """P(yes) / (P(yes) + P(no)) at its first token, if it begins with yes or no."""
     objects: tuple[NamedObject, ...] = ()
     """The objects that it names, with `ict-plus`'s confidence that each is there."""
+    window: Box | None = None
+    """The part of the photo that was looked at again for a yes or no, in pixels."""
 
     def __str__(self) -> str:
         text = self.text
         for each in reversed(self.objects):
             text = f"{text[: each.end]} [{each.confidence:.0%}]{text[each.end :]}"
-        return text if self.p_yes is None else f"{text}  (P(yes) = {self.p_yes:.1%})"
+        if self.p_yes is None:
+            return text
+        where = f", after a second look at {tuple(map(round, self.window))}" if self.window else ""
+        return f"{text}  (P(yes) = {self.p_yes:.1%}{where})"
 
 
 def probability(log_odds: float) -> float:
     return (1 + math.tanh(log_odds / 2)) / 2
 
 
-def claims(text: str) -> Iterator[Mention]:
-    """The mentions of COCO's objects that say that one is there. "Orange" is taken for the colour.
+def claims(text: str) -> list[Mention]:
+    """The mentions that say that a thing is there, in order. "Orange" is taken for the colour.
 
-    >>> [mention.word for mention in claims("Two men hold an orange kite. There are no dogs or cats.")]
-    ['man', 'kite']
+    COCO's objects count wherever they stand, and any other thing from where the text brings it up.
+
+    >>> [each.word for each in claims("Two men hold an orange kite by a lamp. The lamp is on. There are no dogs.")]
+    ['man', 'kite', 'lamp', 'lamp']
     """
-    for mention in _lexicon().find(text):
-        if text[mention.start : mention.end].lower() != "orange" and not _DENIAL.search(text, 0, mention.start):
-            yield mention
+    listed, brought_up = _lexicon().find(text), list(things(text))
+    others = Lexicon({each.word: each.word for each in brought_up if not any(_overlap(each, it) for it in listed)})
+    found = listed + [each for each in others.find(text) if not any(_overlap(each, it) for it in listed)]
+    return [
+        each
+        for each in sorted(found, key=lambda each: each.start)
+        if text[each.start : each.end].lower() != "orange" and not _DENIAL.search(text, 0, each.start)
+    ]
 
 
-def classes_in(text: str) -> frozenset[str]:
-    return frozenset(_lexicon().mentions(text))
+def is_doubted(word: str, confidence: float) -> bool:
+    """Whether a thing of this name and confidence is taken out of a description."""
+    return confidence < (DOUBTED_BELOW if word in _lexicon().classes else OTHERS_DOUBTED_BELOW)
 
 
-def question_about(word: str) -> str:
-    return ask_about(word) + PROMPTS["yes-no"]
+def _overlap(one: Mention, other: Mention) -> bool:
+    return one.start < other.end and other.start < one.end

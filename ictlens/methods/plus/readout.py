@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from ictlens.core.answers import Answer, Checked
 from ictlens.core.errors import InputError
 from ictlens.core.files import digest
 from ictlens.core.heads import Head, hook_name
@@ -17,8 +18,8 @@ from ictlens.core.interventions import FittedHook, FwdHooks, Host, Phase
 from ictlens.core.photo_ids import ImageId
 from ictlens.core.provenance import Provenance
 from ictlens.core.shift import Shift
-from ictlens.methods.plus.checking import ObjectCheck
-from ictlens.methods.plus.objects import classes_in
+from ictlens.methods.plus.checking import edited, to_check
+from ictlens.tasks.presence import question_about
 lazy from ictlens.engine.example import Example
 
 type Kind = Literal["presence", "description", "other"]
@@ -89,12 +90,21 @@ class Plus:
         """Always an error: its probes read one model's own heads."""
         raise InputError(_NO_TRANSFER)
 
-    def check_for(self, example: Example) -> ObjectCheck | None:
-        """The check on the reply, if the prompt asks for a description."""
+    def describes(self, example: Example) -> bool:
+        """Whether the prompt asks for a description."""
         if example.yes_no:
-            return None
+            return False
         (scores,) = self.scores(example.scene.clean.read([example.scene.path.suffix(example.prompt)]))
-        return ObjectCheck(self, classes_in(example.prompt)) if scores[DESCRIPTION] > 0 else None
+        return bool(scores[DESCRIPTION] > 0)
+
+    def revised(self, example: Example, answer: Answer) -> Answer:
+        """A description without the things that are doubted, each after a question on the side. Other replies stay."""
+        names = [] if example.yes_no else to_check(example.prompt, answer.text)
+        if not (names and self.describes(example)):
+            return answer
+        suffixes = [example.scene.path.suffix(question_about(name)) for name in names]
+        margins = example.scene.clean.margins(suffixes, [self])[0].tolist()
+        return edited(example.prompt, answer, list(map(Checked, names, margins, strict=True)))
 
     def scores(self, z: Float[Tensor, "row layer head d_head"]) -> Float[Tensor, "row 3"]:
         """Per row: the correction to the margin, then the scores for a presence question and for a description."""

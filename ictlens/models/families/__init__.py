@@ -12,10 +12,14 @@ FAMILIES: dict[str, Family] = {
     "qwen2_vl": Patched("Qwen2-VL"),
     "qwen2_5_vl": Patched("Qwen2.5-VL"),
     "qwen3_vl": Patched("Qwen3-VL"),
-    "idefics3": Family("SmolVLM/Idefics3", tiling="do_image_splitting"),
-    "smolvlm": Family("SmolVLM2", tiling="do_image_splitting", samples_video=True, mixes_video=False),
-    "gemma3": Family("Gemma 3", tiling="do_pan_and_scan", needs=("token_type_ids",)),
-    "internvl": Family("InternVL", tiling="crop_to_patches"),
+    "idefics3": Family("SmolVLM/Idefics3", tiling="do_image_splitting", tile_limit="size"),
+    "smolvlm": Family(
+        "SmolVLM2", tiling="do_image_splitting", tile_limit="size", samples_video=True, mixes_video=False
+    ),
+    "gemma3": Family(
+        "Gemma 3", tiling="do_pan_and_scan", tile_limit="pan_and_scan_max_num_crops", needs=("token_type_ids",)
+    ),
+    "internvl": Family("InternVL", tiling="crop_to_patches", tile_limit="max_patches"),
 }
 
 UNLISTED = Family("unlisted")

@@ -26,6 +26,8 @@ class Family:
     name: str
     tiling: str | None = None
     """The image processor's switch for cutting an image into tiles, if it has one."""
+    tile_limit: str | None = None
+    """Its setting that bounds the number of tiles: a count, or `size` for the length of the longer side."""
     always_tiles: bool = False
     any_size: bool = False
     """Whether an image's tokens grow with its pixels, up to the processor's `size["longest_edge"]` of those."""
@@ -39,6 +41,12 @@ class Family:
     """Whether one batch may hold both images and video."""
     tiles_lone_images: bool = False
     """Whether it tiles an image only if that is the only one in its prompt."""
+
+    def limited(self, image_processor: Any, tiles: int) -> dict[str, Any]:
+        """The image processor's options for at most so many tiles; for a `size`, so many along the longer side."""
+        if self.tile_limit == "size":
+            return {"size": {"longest_edge": tiles * image_processor.max_image_size["longest_edge"]}}
+        return {self.tile_limit: tiles} if self.tile_limit else {}
 
     def each_image(self, arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
         """The tower's arguments for a batch, cut into those of each image or tile; left whole if they cannot be."""

@@ -1,0 +1,1 @@
+"""`look-again`: ask once more, about the part of the photo that a few heads point to."""
