@@ -18,11 +18,11 @@ from ictlens.core.heads import Head
 from ictlens.core.images import Box
 from ictlens.core.interventions import Host
 from ictlens.core.provenance import Provenance
-from ictlens.engine.windows import as_window, seen_part
 from ictlens.methods.look_again.weighing import Weighing
 from ictlens.tasks.presence import question_about
 lazy from ictlens.analysis.looking import attention_of
 lazy from ictlens.engine.scene import Scene
+lazy from ictlens.engine.windows import as_window, seen_part
 lazy from ictlens.models.geometry import covered
 
 GENERAL = "Write a general description of the image."
