@@ -111,7 +111,7 @@ class Transformers:
     @torch.no_grad()
     def margins(self, items, size):
         logits = [self.hf(**each, logits_to_keep=1, use_cache=False).logits for each in self._batches(items, size)]
-        yes, no = (self.processor.tokenizer.convert_tokens_to_ids([word, word.title()]) for word in ("yes", "no"))
+        yes, no = (self.processor.tokenizer.convert_tokens_to_ids([word, word.title()]) for word in ("▁yes", "▁no"))
         last = torch.cat(logits)[:, -1].float()
         return (last[:, yes].logsumexp(-1) - last[:, no].logsumexp(-1)).cpu()
 

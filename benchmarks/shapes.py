@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import transformers as tf
 from PIL import Image
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from ictlens import HookedLVLM, Photo
 
@@ -21,8 +21,10 @@ def _tokenizer(size, **named):
     """A token for each word, so that prompts are about as long as real ones and a reply's text gives its tokens."""
     words = [*_WORDS.split(), *named.values(), *OBJECTS]
     words += [f"w{number}" for number in range(size - len(words))]
+    words = [word if word.startswith("<") else f"▁{word}" for word in words]  # ▁ is the space before a word
     backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="<unk>"))
-    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Whitespace(), pre_tokenizers.Metaspace()])
+    backend.decoder = decoders.Metaspace()
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     return tf.TokenizersBackend(tokenizer_object=backend, extra_special_tokens=named, **special)
 
