@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import normalize
 lazy from scipy.optimize import linear_sum_assignment
 lazy from sklearn.decomposition import PCA
 lazy from sklearn.manifold import TSNE
@@ -16,6 +17,8 @@ type Projection = Literal["tsne", "pca"]
 
 FEWEST_ROWS = 4
 """What CKA without its bias, and t-SNE, need."""
+
+_MOST_CELLS = 500_000  # of the Gram matrices that are worked on at once
 
 
 def cka(a: Float[Tensor, "m row a"], b: Float[Tensor, "n row b"]) -> Float[Tensor, "m n"]:
@@ -28,17 +31,30 @@ def cka(a: Float[Tensor, "m row a"], b: Float[Tensor, "n row b"]) -> Float[Tenso
     >>> round(cka(x, 3 * x @ rotation(8, torch.Generator().manual_seed(0))).item(), 4)
     1.0
     """
-    return _unit_grams(a) @ _unit_grams(b).to(a.device).T
+    return unit_grams(a) @ unit_grams(b).to(a.device).T
 
 
-def _unit_grams(features: Float[Tensor, "set row feature"]) -> Float[Tensor, "set pair"]:
-    n, grams = features.shape[1], []
-    for x in features:
-        x = x.float() - x.float().mean(0)
-        gram = (x @ x.T).fill_diagonal_(0)
-        sums = gram.sum(0) / (n - 2)
-        grams.append((gram - sums - sums[:, None] + sums.sum() / (n - 1)).fill_diagonal_(0).flatten())
-    return torch.nn.functional.normalize(torch.stack(grams), dim=1)
+def unit_grams(features: Float[Tensor, "set row feature"], n_blocks: int = 1) -> Float[Tensor, "set pair"]:
+    """How alike each two rows are in each set, as a unit vector. The dot product of two of these is their CKA.
+
+    With `n_blocks`, the rows are dealt into so many blocks, and only pairs within a block count (Nguyen et al., 2021).
+    A set whose rows are all the same gives zeros.
+    """
+    grams = []
+    for some in features.split(max(1, _MOST_CELLS * n_blocks // features.shape[1] ** 2)):
+        scaled = normalize(some.float(), dim=(1, 2), eps=1e-30)
+        grams.append(torch.cat([_centred_gram(scaled[:, block::n_blocks]) for block in range(n_blocks)], 1))
+    return normalize(torch.cat(grams), dim=1)
+
+
+def _centred_gram(x: Float[Tensor, "set row feature"]) -> Float[Tensor, "set pair"]:
+    """The upper triangle of a Gram matrix whose rows, without the diagonal, each sum to zero."""
+    n, x = x.shape[1], x - x.mean(1, keepdim=True)
+    own = x.square().sum(2, keepdim=True) / (n - 2)
+    own, ones = own - own.sum(1, keepdim=True) / (2 * (n - 1)), torch.ones_like(own)
+    gram = torch.cat([x, own, ones], 2) @ torch.cat([x, ones, own], 2).mT  # x_i . x_j + own_i + own_j
+    rows, columns = torch.triu_indices(n, n, 1, device="cpu")
+    return gram.flatten(1).index_select(1, (rows * n + columns).to(x.device))
 
 
 def best_pairing(similarity: Float[Tensor, "m n"]) -> tuple[Int[Tensor, "pair"], Int[Tensor, "pair"]]:

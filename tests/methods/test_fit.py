@@ -38,6 +38,9 @@ def assert_same(first, second):
     for name in ("image", "object"):
         for field, value in vars(getattr(first, name)).items():
             other = getattr(getattr(second, name), field)
+            if field == "profiles":
+                assert value.photos == other.photos
+                value, other = value.values(), other.values()
             assert torch.equal(value, other) if isinstance(value, torch.Tensor) else value == other
     assert (first.setting, first.tuning, first.origin, first.model) == (
         second.setting,
@@ -47,10 +50,12 @@ def assert_same(first, second):
     )
 
 
-def test_shifts_equal_the_papers_equations_in_a_plain_loop(model, photos, ict):
+def test_shifts_and_profiles_equal_the_papers_equations_in_a_plain_loop(model, photos, ict):
     fitted, differences = {image.name for image in ict.origin.fit_images}, {"image": [], "object": []}
+    owners = []
     for photo in (photo for photo in photos if photo.image.name in fitted):
         for name, boxes in photo.objects.items():
+            owners.append(photo.image.name)
             clean = oracle.inputs_for(model, "What is it in the image?", photo.image, f" {name}")
             for level, where in (("image", None), ("object", boxes)):
                 noised = {
@@ -61,6 +66,11 @@ def test_shifts_equal_the_papers_equations_in_a_plain_loop(model, photos, ict):
     for level, rows in differences.items():
         close(getattr(ict, level).shift, torch.stack(rows).mean(0))
         assert getattr(ict, level).n_pairs == len(rows)
+        profiles = getattr(ict, level).profiles
+        assert profiles.photos == ict.origin.fit_images
+        means = [torch.stack(rows)[[name == each.name for name in owners]].mean(0) for each in profiles.photos]
+        true, kept = (torch.einsum("plhd,qlhd->lhpq", x, x) for x in (torch.stack(means), profiles.values()))
+        assert ((kept - true).norm(dim=(2, 3)) / true.norm(dim=(2, 3))).max() < 0.02
 
 
 def test_the_released_recipe_equals_a_plain_loop(model, photos):

@@ -32,6 +32,7 @@ def test_format_1_has_no_plus_and_survives_being_saved_again(tmp_path):
     old.save(tmp_path / "again")
     new = ICT.load(tmp_path / "again")
     assert (new.plus, new.image.floor, new.origin, new.shift().digest) == (None, None, old.origin, old.shift().digest)
+    assert old.image.profiles is new.object.profiles is None
     write_report(tmp_path / "report.html", old, FORMAT_1 / "results")
     assert "56.2 [50.0, 68.8]" in (tmp_path / "report.html").read_text(encoding="utf-8")
 

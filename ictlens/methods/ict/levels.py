@@ -14,6 +14,7 @@ from ictlens.core.heads import Head
 from ictlens.core.model_id import ModelId
 from ictlens.core.photo_ids import ImageId
 from ictlens.core.provenance import Provenance
+from ictlens.methods.ict.profiles import Profiles
 from ictlens.methods.ict.recipe import Recipe
 
 LEVELS = ("image", "object")
@@ -38,6 +39,8 @@ class Level(ProbeScores):
     sample: tuple[str, ...]
     """The image file of each of those pairs."""
     n_pairs: int
+    profiles: Profiles | None = None
+    """How each photo moves each head. None in a fit from before version 0.4, and in one that `transfer` made."""
 
     @property
     def head_counts(self) -> list[int]:

@@ -134,4 +134,5 @@ def _carried(
         norm=target.z.float().square().sum(-1).mean(0).sqrt(),
         trusted=compact(vectors(level.trusted - before) + after),
         untrusted=compact(vectors(level.untrusted - before) + after),
+        profiles=None,
     )
