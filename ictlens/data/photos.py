@@ -1,5 +1,6 @@
 """Photos with their objects, and checking the image files that data names."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from ictlens.core.files import seed_from
 from ictlens.core.images import Box, as_boxes
 from ictlens.core.photo_ids import ImageId
 
-_DECODERS = 4
+_DECODERS = min(8, os.cpu_count() or 1)
 
 
 @dataclass(frozen=True)
