@@ -250,7 +250,7 @@ def place(model, placement):
         }
         places |= {f"model.{name}": "sim:0" for name, _ in placed.base_model.named_parameters(recurse=False)}
         dispatch_model(placed, places, skip_keys="past_key_values")
-    return HookedLVLM(placed, model.processor)
+    return HookedLVLM(placed, model.processor, tiling=model.prompter.tiling)
 
 
 def make_answering(model, photos):

@@ -52,5 +52,7 @@ class Relay(Cache):
         super().__init__(layers=[])
         self._update = update
 
-    def update(self, keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        return self._update(layer, keys, values)
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        return self._update(layer_idx, key_states, value_states)

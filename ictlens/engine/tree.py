@@ -208,7 +208,7 @@ class TokenTree:
         device = self.machine.parts.device
         lanes, tokens = Lanes(list(map(len, new)), device), [token for lane in new for token in lane]
         places = np.array([(node.lane - first_lane) * lanes.shape[1] + node.seen[-1] - start for node in ends])
-        numbers = [[token.id for token in tokens], [token.parent.position for token in tokens]]
+        numbers: list[Any] = [[token.id for token in tokens], [token.parent.position for token in tokens]]
         numbers += [np.searchsorted(lanes.places, places), *np.divmod(places, lanes.shape[1])]
         # One copy, since each makes the host wait for the device.
         sent = torch.from_numpy(np.concatenate(numbers).astype(np.int64)).to(device)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ictlens.core.devices import free_bytes
@@ -119,8 +119,8 @@ class Budget:
 
     def halved(self) -> Budget:
         """What to try after memory has run out."""
-        smaller = {name: max(1, getattr(self, name) // 2) for name in ("tokens", "pixels", "rows", "slots")}
-        return replace(self, **smaller)
+        limits = (max(1, each // 2) for each in (self.tokens, self.pixels, self.rows, self.slots))
+        return Budget(self.costs, self.on_cpu, *limits)
 
     def holds(self, needs: Sequence[Need]) -> bool:
         """Whether these photos fit into one cache, with a lane to spare for a question on the side."""

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ictlens.core.devices import without_tf32
+from ictlens.core.devices import autocasting, without_tf32
 from ictlens.models.private import onednn_linear
 
 IN_USE: ContextVar[bool] = ContextVar("fast_kernels", default=False)
@@ -80,9 +80,9 @@ def fast_kernels(device: torch.device, dtype: torch.dtype, width: int = _WIDE) -
 def linear_kernel(rows: Float[Tensor, "batch token d_model"]) -> Callable[..., Tensor]:
     """The faster `linear` for these rows, without gradients. With one or two, reading the weights is all the cost."""
     many = rows.shape[:2].numel() > 2 and _suits_onednn(rows.device, rows.dtype, rows.shape[2])
-    return onednn_linear if many else nn.functional.linear
+    return onednn_linear if many and not autocasting() else nn.functional.linear
 
 
 def _suits_onednn(device: torch.device, dtype: torch.dtype, width: int) -> bool:
-    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled and width >= _WIDE
+    usable = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled) and width >= _WIDE
     return usable and (device.type, dtype, torch.backends.cpu.get_cpu_capability()) == ("cpu", torch.float32, "AVX512")

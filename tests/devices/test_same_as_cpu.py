@@ -1,14 +1,36 @@
 """What a user does with a model on an accelerator gives what it gives on the CPU."""
 
+import math
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import simulated
+import tiny
 import torch
 from oracle import close, random_shift
 
 import ictlens
-from ictlens import ICT, Method, Shift, ask, causal_effects, collect, evaluate, mean_shift, train_probes, viz
+from ictlens import (
+    ICT,
+    Method,
+    Shift,
+    ask,
+    causal_effects,
+    collect,
+    evaluate,
+    mean_shift,
+    train_probes,
+    viz,
+)
+from ictlens.core.answers import Task
+from ictlens.engine.decoder import Request
+from ictlens.engine.scene import Scene
+from ictlens.methods.look_again.decoder import LookAgain
+from ictlens.methods.look_again.pointer import Look
+from ictlens.methods.look_again.weighing import Weighing
+from ictlens.methods.tiled import Tiled
+from ictlens.methods.vicrop import ViCrop
 
 PROMPT = "Is there a cat in the image? Please answer yes or no."
 PROMPTS = [PROMPT, "Is there a dog?"]
@@ -58,6 +80,8 @@ def test_a_fit(both, photos, tmp_path):
     close(found.plus.weights, ict.plus.weights, 1e-2)
     close(found.plus.shift.vectors, ict.plus.shift.vectors, 1e-3)
     assert found.tuning.yes_bias == pytest.approx(ict.tuning.yes_bias, abs=1e-3)
+    close([found.look.share, found.look.layer_share], [ict.look.share, ict.look.layer_share])
+    assert found.look.weighings == {key: pytest.approx(each, abs=1e-2) for key, each in ict.look.weighings.items()}
 
 
 def nudge(x, hook):
@@ -70,7 +94,7 @@ def mute(scores, hook):
 
 def test_an_evaluation(both, ict, questions):
     mine = Method("mine", [("blocks.0.hook_resid_post", nudge), ("blocks.2.attn.hook_attn_scores", mute)])
-    methods = ["ict", "ict-plus", "sampled", "vcd", "opera", "pai", "vista", mine]
+    methods = ["ict", "ict-plus", "sampled", "vcd", "opera", "pai", "vista", "ict-plus+look-again", "vicrop", mine]
     found, expected = both(
         lambda model: evaluate(model, questions[:2], methods=methods, steering=ict, max_new_tokens=2, progress=False)
     )
@@ -78,11 +102,37 @@ def test_an_evaluation(both, ict, questions):
     assert list(found.rows) == [pytest.approx(row, abs=1e-4, nan_ok=True) for row in expected.rows]
 
 
+@pytest.fixture(scope="module")
+def tiling():
+    """A model that can tile its images, and does not."""
+    return tiny.build("idefics3", tiling=False)
+
+
+def test_the_methods_that_look_closer(tiling, placement, defaulted, once, photos):
+    """On photos of several sizes, which an accelerator takes in one batch."""
+
+    def job(model):
+        share = torch.rand(model.cfg.shape[:2], generator=torch.Generator().manual_seed(0), device="cpu")
+        look = Look(share, share.mean(1), model.provenance(), {"plain": Weighing(2, 0.5, math.inf, 0.3, 0.9, -0.2)})
+        path, shifts = model.shared_prefix(), [None, shift]
+        requests = [Request(Scene(path, each.image, seed=0), PROMPTS, shifts) for each in photos[:3]]
+        decoders = LookAgain(look, None), LookAgain(look, None, seed=0), ViCrop(1, size=0.5), Tiled(3)
+        replies = [each for decoder in decoders for each in decoder.together(requests, Task(2, yes_no=True))]
+        return [answer for each in replies for _, answer in sorted(each.items())]
+
+    shift = random_shift(tiling, 0)
+    expected, twin = once(job, tiling), tiny.place(tiling, placement)
+    with defaulted:
+        found = job(twin)
+    assert len({each.window for each in expected}) > 4
+    assert found == [replace(each, margin=pytest.approx(each.margin, abs=1e-4)) for each in expected]
+
+
 def test_asking(both, ict, photo):
     def job(model):
         return [
             ask(model, prompt, image=photo, steering=ict, method=method, max_new_tokens=3).steered
-            for method in ("ict-plus", "ict+opera", "vcd", "pai", "vista")
+            for method in ("ict-plus+look-again", "ict+opera", "vcd", "pai", "vista")
             for prompt in (PROMPT, "Describe it.")
         ]
 

@@ -210,6 +210,15 @@ def test_the_fast_kernels_agree_with_the_plain_ones(wide, monkeypatch):
             assert torch.equal(bare(wide), expected) and not calls
 
 
+def test_the_engine_on_the_fast_kernels_gives_the_bare_models_margin_under_autocast_too(wide):
+    path = wide.shared_prefix()
+    expected = path.vocabulary.margin(wide(PROMPT, image=A)[0, -1]).item()
+    for enabled, tolerance in ((False, 1e-4), (True, 0.1)):
+        with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
+            found = path.encode(path.prepare(A)).margins([path.suffix(PROMPT)], [None])
+        assert found.item() == pytest.approx(expected, abs=tolerance)
+
+
 def test_features_from_the_fast_kernels_never_serve_an_ordinary_run(wide, monkeypatch):
     expected, runs, path = bare(wide), tower_runs(wide, monkeypatch), wide.shared_prefix()
     path.encode(path.prepare(A)).read([path.suffix(PROMPT)])
