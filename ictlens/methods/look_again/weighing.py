@@ -8,6 +8,7 @@ from jaxtyping import Float
 lazy from scipy.optimize import minimize
 
 UNSURE_SHARE = 0.4  # of questions; at six a photo, that needs two windows
+_HAIR = 1e-3  # the quantile is often one question's own value, whose side rounding would then decide
 _PULL = 10.0  # towards the plain average of the looks, which so decides where there are few questions
 
 
@@ -37,7 +38,7 @@ def first_look(margins: Sequence[float], labels: Sequence[bool], bias: float) ->
     """The weighing of the first look, which starts from adding `bias`. Both looks are so far simply averaged."""
     x = np.column_stack([margins, np.ones(len(margins))])
     slope, bias = _logistic(x, labels, [1, bias])
-    unsure = float(np.quantile(np.abs(x @ [slope, bias]), UNSURE_SHARE)) if len(x) else 1.0
+    unsure = float(np.quantile(np.abs(x @ [slope, bias]), UNSURE_SHARE)) + _HAIR if len(x) else 1.0
     return Weighing(slope, bias, unsure, slope / 2, slope / 2, bias)
 
 
