@@ -1,4 +1,4 @@
-"""Count the replies to unrelated prompts that ict-plus changes.
+"""Count the replies to unrelated prompts that ict-plus and a second look change.
 
 python benchmarks/plus_unrelated.py STEERING INSTANCES.json IMAGES/ [--photos 48]
 """
@@ -6,7 +6,9 @@ python benchmarks/plus_unrelated.py STEERING INSTANCES.json IMAGES/ [--photos 48
 import argparse
 from collections import Counter
 
-from ictlens import ICT, HookedLVLM, Method, evaluate, load_coco
+import torch
+
+from ictlens import ICT, HookedLVLM, evaluate, load_coco
 from ictlens.tasks.base import Item
 
 # None of these is among the wordings that ict-plus learns from.
@@ -41,7 +43,7 @@ parser.add_argument("--photos", type=int, default=48)
 arguments = parser.parse_args()
 
 ict = ICT.load(arguments.steering)
-model = HookedLVLM.from_pretrained(ict.model.name, **ict.origin.preprocessing)
+model = HookedLVLM.from_pretrained(ict.model.name, dtype=torch.float32, **ict.origin.preprocessing)
 used = {image.name for image in (*ict.origin.fit_images, *ict.origin.tuning_images)}
 photos = [photo for photo in load_coco(arguments.instances, arguments.images) if photo.objects]
 named = [(photo, next(iter(photo.objects))) for photo in photos if photo.image.name not in used][: arguments.photos]
@@ -51,11 +53,9 @@ items = [
     for number, (photo, name) in enumerate(named)
     for which in (number % 2, 2 + number // 2 % 2)
 ]
-methods = [Method("plain"), Method("plus", ict.plus)]
+methods = ["plain", "ict-plus+look-again"]
 answers = evaluate(model, items, methods=methods, steering=ict, controls=False, max_new_tokens=TOKENS).answers
-pairs = [
-    (item.benchmark, item.text, *(answers[item.benchmark, each.name][item.id] for each in methods)) for item in items
-]
+pairs = [(item.benchmark, item.text, *(answers[item.benchmark, each][item.id] for each in methods)) for item in items]
 
 texts = sorted({template.format(name=name) for template in WITHOUT_IMAGE for _, name in named})
 plain = model.generate(texts, max_new_tokens=TOKENS)

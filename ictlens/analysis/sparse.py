@@ -64,6 +64,14 @@ def sparse_ridge(
     return x.probe(ridge(x.values, y[:, None], _RIDGE)[:, 0], float(y.mean()))
 
 
+def sparse_map(
+    z: ByLayer, heads: Sequence[Head], targets: Tensor, weight: Float[Tensor, "row"]
+) -> Float[Tensor, "feature+1 target"]:
+    """`sparse_ridge` for many targets: from these heads' outputs side by side, and a final 1, to each target."""
+    x, y = _Features(z, heads, weight > 0), targets.cpu()[weight.cpu() > 0].float()
+    return x.affine(ridge(x.values, y, _RIDGE), y.mean(0))
+
+
 class _Features:
     """Some heads' outputs side by side, centred, and scaled so that each head counts alike."""
 
@@ -74,8 +82,15 @@ class _Features:
         self._scale = (x.var(0, correction=0).mean(1, keepdim=True) * len(heads)).sqrt().clamp_min(1e-6)
         self.values = ((x - self._mean) / self._scale).flatten(1)
 
+    def affine(
+        self, coefficients: Float[Tensor, "feature target"], intercepts: Float[Tensor, "target"]
+    ) -> Float[Tensor, "feature+1 target"]:
+        """Linear functions of `values`, as ones of the heads' raw outputs. The last row holds the biases."""
+        weights = coefficients.to(self._mean) / self._scale.expand_as(self._mean).reshape(-1, 1)
+        return torch.cat([weights, (intercepts - self._mean.flatten() @ weights)[None]])
+
     def probe(self, coefficients: Float[Tensor, "feature"], intercept: float) -> Probe:
         """A linear function of `values`, as one of the raw activations."""
-        weights = coefficients.to(self._mean).view_as(self._mean) / self._scale
-        spread = weights.new_zeros(self._shape).index_put((self._layers, self._heads), weights)
-        return spread, intercept - float((weights * self._mean).sum())
+        raw = self.affine(coefficients[:, None], torch.tensor([intercept], device="cpu"))[:, 0]
+        spread = raw.new_zeros(self._shape).index_put((self._layers, self._heads), raw[:-1].view_as(self._mean))
+        return spread, float(raw[-1])

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -17,7 +18,7 @@ from ictlens.engine.scene import Scene
 from ictlens.engine.vocabulary import Vocabulary
 from ictlens.evaluation.answer_file import AnswerFile
 from ictlens.methods.look_again.weighing import Weighing
-from ictlens.methods.plus import objects
+from ictlens.methods.plus import objects, readout
 from ictlens.methods.plus.prompts import lessons
 from ictlens.methods.plus.readout import Plus
 from ictlens.tasks.base import Item
@@ -33,7 +34,9 @@ def made_up(model, presence=ON, description=OFF):
     generator, shape = torch.Generator().manual_seed(0), model.id.shape
     weights, vectors = torch.randn(*shape, 3, generator=generator), torch.zeros(shape)
     weights[1], vectors[-1] = 0, torch.randn(shape[1:], generator=generator)
-    return Plus(weights, torch.tensor([0.5, presence, description]), Shift(vectors, model=model.id))
+    names = 0.02 * torch.randn(2 * shape[1] * shape[2] + 1, 5, generator=generator)
+    names[-1] += 0.5  # so that names are partly familiar
+    return Plus(weights, torch.tensor([0.5, presence, description]), Shift(vectors, model=model.id), {}, 0.7, names)
 
 
 @torch.no_grad()
@@ -47,7 +50,10 @@ def two_passes(model, plus, prompt, image):
     model.hf_model(**inputs)
     for handle in handles:
         handle.remove()
-    size = torch.cat(read) @ plus.weights[..., 0].flatten() + plus.bias[0]
+    correction = torch.cat(read) @ plus.weights[..., 0].flatten() + plus.bias[0]
+    best = (torch.cat([read[0], read[2], read[0].new_ones(1)]) @ plus.names).max()
+    trust = np.interp(float(best), readout._FAMILIAR, readout.TRUST)
+    size = trust * correction + (1 - trust) * plus.yes_bias
 
     def write(_, args):
         z = args[0].clone()

@@ -44,6 +44,7 @@ def write(path: Path, fields: dict[str, Any]) -> None:
     if plus := fields["plus"]:
         about["plus"] = plus.held_back
         tensors |= {"plus.weights": plus.weights, "plus.bias": plus.bias, "plus.shift": plus.shift.vectors}
+        tensors |= {} if plus.names is None else {"plus.names": plus.names}
     if look := fields["look"]:
         about["look"] = {name: each._asdict() for name, each in look.weighings.items()}
         tensors |= {"look.share": look.share, "look.layer_share": look.layer_share}
@@ -60,7 +61,14 @@ def read(path: Path) -> dict[str, Any]:
         origin = Origin(**{**facts, **images, "recipe": Recipe(**facts["recipe"])})
         if "plus" in about:
             shift = Shift.made_from(origin.provenance(model), tensors["plus.shift"])
-            plus = Plus(tensors["plus.weights"], tensors["plus.bias"], shift, about["plus"])
+            plus = Plus(
+                tensors["plus.weights"],
+                tensors["plus.bias"],
+                shift,
+                about["plus"],
+                about["tuning"]["yes_bias"],
+                tensors.get("plus.names"),
+            )
         weighings = {name: Weighing(**each) for name, each in about.get("look", {}).items()}
         shares = [tensors[f"look.{name}"] for name in ("share", "layer_share") if weighings]
         return {

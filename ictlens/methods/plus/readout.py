@@ -29,6 +29,10 @@ _NO_TRANSFER = "ict-plus cannot be transferred, since its probes read one model'
 
 CORRECTION, PRESENCE, DESCRIPTION = range(3)
 
+TRUST = (0.2, 0.7)
+"""How much of the way towards the probe the margin goes, for a strange name and for a familiar one."""
+_FAMILIAR = (0.45, 0.65)  # the best name's score, between which trust rises
+
 type Where = Callable[[Tensor, Any], Bool[Tensor, "#batch pos"] | None]
 """Given an activation and its hook point, the positions to act at; None if there are none."""
 
@@ -39,6 +43,9 @@ class Plus:
 
     The first says how far the model's yes/no margin is from the log-odds that the object is there. The others
     are positive if the prompt asks whether an object is there, and if it asks for a description.
+
+    The first probe is right only about objects like those that it learned from. So the margin is moved by the
+    yes-bias, and from there towards the probe: far for a familiar name, and a little for any other.
     """
 
     weights: Float[Tensor, "layer head d_head 3"]
@@ -48,11 +55,14 @@ class Plus:
     """On the last layer's heads. It raises the yes/no margin by about one."""
     held_back: dict[str, float] = field(default_factory=dict)
     """Accuracy, share of yes and AUROC on the fit's held-back questions."""
+    yes_bias: float = 0.0
+    names: Float[Tensor, "feature+1 name"] | None = None
+    """From the heads that are read and a final 1, to about 1 for the name that is asked about if the fit had it."""
 
     def __repr__(self) -> str:
         return f"Plus(reads presence from {len(self.reads)} heads, writes on layer {len(self.weights) - 1})"
 
-    @property
+    @cached_property
     def reads(self) -> list[Head]:
         """The heads that presence is read from."""
         return Shift(self.weights[..., CORRECTION]).heads
@@ -78,7 +88,9 @@ class Plus:
 
     @cached_property
     def digest(self) -> str:
-        return digest(self.shift.digest, Shift(self.weights.flatten(2)).digest, self.bias.tolist())[:16]
+        names = None if self.names is None else Shift(self.names[None]).digest
+        probes = Shift(self.weights.flatten(2)).digest, self.bias.tolist()
+        return digest(self.shift.digest, *probes, self.yes_bias, names)[:16]
 
     def check(self, host: Host) -> None:
         """Refuse a model that this was not fitted on, or that prepares images otherwise."""
@@ -109,6 +121,15 @@ class Plus:
     def scores(self, z: Float[Tensor, "row layer head d_head"]) -> Float[Tensor, "row 3"]:
         """Per row: the correction to the margin, then the scores for a presence question and for a description."""
         return z.flatten(1).float() @ self.weights.flatten(0, 2) + self.bias
+
+    def step(self, correction: Float[Tensor, "row"], read: Float[Tensor, "row feature"]) -> Float[Tensor, "row"]:
+        """How far to move the margin, given the first probe's score and the outputs of the heads that it reads."""
+        trust: Tensor | float = TRUST[0]
+        if self.names is not None:
+            names = self.names.to(read.device)
+            best = (read @ names[:-1] + names[-1]).amax(1)
+            trust += (TRUST[1] - TRUST[0]) * ((best - _FAMILIAR[0]) / (_FAMILIAR[1] - _FAMILIAR[0])).clamp(0, 1)
+        return self.yes_bias + trust * (correction - self.yes_bias)
 
     def hooks(self, *, transfer: bool = False) -> FwdHooks:
         """`fwd_hooks` that correct the answer to "Is there a ...?" within the model's one forward pass.
@@ -148,6 +169,7 @@ class _Pass(threading.local):
 
     where: Bool[Tensor, "batch pos"] | None = None
     scores: Float[Tensor, "prompt 3"]
+    read: list[Float[Tensor, "prompt feature"]]
 
     def __init__(self, plus: Plus, locate: Where) -> None:
         self.plus, self.locate = plus, locate
@@ -170,13 +192,15 @@ class ReadThenWrite(FittedHook):
     def __call__(self, z: Float[Tensor, "batch pos head d_head"], hook: Any = None) -> Tensor | None:
         state, layer, plus = self._pass, self._layer, self._pass.plus
         if layer == plus._layers[0]:
-            state.where, state.scores = state.locate(z, hook), plus.bias
+            state.where, state.scores, state.read = state.locate(z, hook), plus.bias, []
         if state.where is None:
             return None
         where = state.where.to(z.device).expand(z.shape[:2])
-        read = z[where].flatten(1).float() @ plus.weights[layer].flatten(0, 1).to(z.device)
-        state.scores = state.scores.to(z.device) + read
+        outputs = z[where].float()
+        state.scores = state.scores.to(z.device) + outputs.flatten(1) @ plus.weights[layer].flatten(0, 1).to(z.device)
+        state.read += [outputs[:, head.head] for head in plus.reads if head.layer == layer]
         if layer < len(plus.weights) - 1:
             return None
-        size = state.scores[:, CORRECTION] * (state.scores[:, PRESENCE] > 0)
+        read = torch.cat([outputs[:, 0, :0], *(each.to(z.device) for each in state.read)], 1)
+        size = plus.step(state.scores[:, CORRECTION], read) * (state.scores[:, PRESENCE] > 0)
         return z.index_put((where,), (size[:, None, None] * plus.shift.at(layer).to(z.device)).to(z.dtype), True)

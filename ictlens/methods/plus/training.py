@@ -1,13 +1,14 @@
 """From prompts about labelled photos to a `Plus`."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from ictlens.analysis.sparse import ByLayer, Probe, best_heads, sparse_logistic, sparse_ridge
+from ictlens.analysis.sparse import ByLayer, Probe, best_heads, sparse_logistic, sparse_map, sparse_ridge
 from ictlens.core.heads import hook_name
 from ictlens.core.provenance import Provenance
 from ictlens.core.row_store import RowStore
@@ -15,7 +16,7 @@ from ictlens.core.shift import Shift
 from ictlens.engine.prefix import Prefix, PrefixPath
 from ictlens.engine.reading import read
 from ictlens.methods.plus.prompts import Lesson
-from ictlens.methods.plus.readout import Plus
+from ictlens.methods.plus.readout import CORRECTION, Plus
 from ictlens.models.parts import gain, matrix
 
 _HEADS = 16
@@ -23,6 +24,7 @@ _GATE_HEADS = 16
 _PENALTY = 30.0
 _GATE_PENALTY = 1.0
 _DAMPING = 1e-2
+_MOST_NAMES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,15 +81,24 @@ def fit_plus(store: RowStore, lessons: Sequence[Lesson], direction: Shift, made_
     kinds = [lesson.kind for lesson in readings.lessons]
     labels = torch.tensor([[each == kind for each in kinds] for kind in ("presence", "description")], device="cpu")
     gates = [_gate(readings.z, label) for label in labels]
-    weights, biases = zip(fit_correction(readings), *gates, strict=True)
-    return Plus(
-        torch.stack(weights, -1),
-        torch.tensor(biases, device="cpu"),
-        Shift.made_from(made_from, direction.vectors / slope),
-    )
+    weights, biases = zip((torch.zeros_like(gates[0][0]), 0.0), *gates, strict=True)
+    shift = Shift.made_from(made_from, direction.vectors / slope)
+    return with_presence_probe(Plus(torch.stack(weights, -1), torch.tensor(biases, device="cpu"), shift), readings)
 
 
-def fit_correction(readings: Readings) -> Probe:
+def with_presence_probe(plus: Plus, readings: Readings) -> Plus:
+    """The same gates and shift, with the probe and the familiar names that the lessons of weight above 0 give."""
+    weights, bias = plus.weights.clone(), plus.bias.clone()
+    weights[..., CORRECTION], bias[CORRECTION] = _correction(readings)
+    plus = replace(plus, weights=weights, bias=bias)
+    counts = Counter(lesson.name for lesson in readings.lessons if lesson.weight)
+    known = [name for name, _ in counts.most_common(_MOST_NAMES)]
+    is_named = torch.tensor([[each.name == name for name in known] for each in readings.lessons], device="cpu")
+    weight = torch.tensor([lesson.weight for lesson in readings.lessons], device="cpu")
+    return replace(plus, names=sparse_map(readings.z, plus.reads, is_named, weight) if plus.reads else None)
+
+
+def _correction(readings: Readings) -> Probe:
     """The log-odds that the object is there, less the model's own margin; both as the best heads tell them."""
     z, present = readings.z, torch.tensor([lesson.present for lesson in readings.lessons], device="cpu")
     weight = torch.tensor([lesson.weight for lesson in readings.lessons], device="cpu")
