@@ -51,7 +51,8 @@ class Stepwise:
         packed = [list[int]() for _ in requests]
         for (scene, prompts, shifts), alone, shared in zip(requests, answers, packed, strict=True):
             for which, shift in enumerate(map(scene.path.canonical, shifts)):
-                if phases_of(shift) is not None and all(side.shared for side in self._sides):
+                packable = phases_of(shift) is not None and not hasattr(shift, "check_for")
+                if packable and all(side.shared for side in self._sides):
                     shared.append(which)
                     continue
                 for index, example in enumerate(Example(scene, prompt, task) for prompt in prompts):
@@ -87,16 +88,13 @@ class Stepwise:
     ) -> dict[tuple[int, int, int], Reply]:
         """Every reply, by photo, shift and prompt. The photos fit into one cache."""
         path = requests[0].scene.path
-        if any(hasattr(shift, "check_for") for request in requests for shift in request.shifts):
-            # That may read a prefix, which would else be encoded outside the batch.
-            path.shelf.prefill([[each.prefix for each in asked]], spare=0)
         replies = {
             (photo, which, index): self._empty_reply(Example(scene, prompt, task), scene.path.canonical(shift))
             for photo, (scene, prompts, shifts) in enumerate(requests)
             for (which, shift), (index, prompt) in product(enumerate(shifts), enumerate(prompts))
         }
         for tree, group in passes(asked, task.expected_tokens):
-            tips = [Tip(replies[key], branches, branches[0].parent) for key, branches in group.items()]
+            tips = [Tip(replies[key], branches) for key, branches in group.items()]
             finish(path, tree, tips, self.rule)
         return replies
 

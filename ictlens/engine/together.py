@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import batched
 
 from jaxtyping import Float
@@ -21,10 +21,6 @@ class Tip:
     reply: Reply
     branches: list[Branch]
     """What to run next: in the main pass, then in each side pass."""
-    root: Node
-    """The clean image, behind which side questions are put."""
-    trail: list[list[Branch]] = field(default_factory=list)
-    """For a reply that may be taken back, the branches that led to each of its tokens."""
 
 
 def finish(path: PrefixPath, tree: TokenTree, tips: Iterable[Tip], rule: Rule | None) -> None:
@@ -47,12 +43,10 @@ def step(path: PrefixPath, tree: TokenTree, tips: Sequence[Tip], rule: Rule | No
     for some, states in zip(batched(replies, size, strict=False), hidden.split(size), strict=True):
         _extend(path, some, states, rule)
     for tip, nodes in zip(tips, ends, strict=True):
-        tip.trail += [tip.branches] if tip.reply.check else []
         tip.branches = [
             Branch(node, tip.reply.tokens[-1:], each.shift, generated=True)
             for node, each in zip(nodes, tip.branches, strict=True)
         ]
-    _check(path, tree, tips)
 
 
 def _extend(
@@ -69,18 +63,3 @@ def _extend(
     for row, same in enumerate(replies):
         for reply in same:
             reply.add(best[row] if reply.takes_the_best else reply.choose(whole[row]), margins[row])
-
-
-def _check(path: PrefixPath, tree: TokenTree, tips: Sequence[Tip]) -> None:
-    """Ask the checks' new yes/no questions in one pass, then roll each reply back to its first doubted claim."""
-    asked = [(tip, check, text) for tip in tips if (check := tip.reply.check) for text in tip.reply.unchecked]
-    if asked:
-        size = tree.size
-        growth = tree.grow([Branch(tip.root, path.suffix(text), check.shift) for tip, check, text in asked])
-        tree.rewind(size)
-        for (tip, _, text), margin in zip(asked, path.margin(growth.hidden).tolist(), strict=True):
-            tip.reply.checked[text] = margin
-    for tip in tips:
-        if tip.reply.review():
-            tip.branches = tip.trail[len(tip.reply.tokens)]
-            del tip.trail[len(tip.reply.tokens) :]

@@ -55,7 +55,9 @@ def ask_in_windows(
     found: dict[tuple[Scene, InWindow], Answer] = {}
     for batch in batched(groups, _PER_BATCH, strict=False):
         shown = prepared(batch[0][0].path, lambda key: show(key[0], key[1]) if key[1] else key[0], batch)
-        requests = [Request(scene, *map(list, groups[key])) for scene, key in zip(shown, batch, strict=True)]
+        requests = [
+            Request(scene, [*groups[key][0]], [*groups[key][1]]) for scene, key in zip(shown, batch, strict=True)
+        ]
         for (scene, window), request, replies in zip(batch, requests, decode(decoder, requests, task), strict=True):
             for (which, index), answer in replies.items():
                 found[scene, (window, request.prompts[index], request.shifts[which])] = replace(answer, window=window)

@@ -69,16 +69,11 @@ class AnswerFile:
 
 def stored_answer(row: Record) -> Answer:
     """The answer in a row that `AnswerFile.add` wrote."""
-    given = {name: row.fields[name] for name in _OPTIONAL if name in row.fields}
+    given: dict[str, Any] = {name: row.fields[name] for name in _OPTIONAL if name in row.fields}
     checks = [Record.of(each, row.source) for each in given.get("checks", ())]
-    return replace(
-        to_answer(row),
-        **given
-        | {
-            "window": _window(row),
-            "checks": tuple(Checked(each.text("name"), each.number("margin"), _window(each)) for each in checks),
-        },
-    )
+    given["checks"] = tuple(Checked(each.text("name"), each.number("margin"), _window(each)) for each in checks)
+    given["window"] = _window(row)
+    return replace(to_answer(row), **given)
 
 
 def _window(row: Record) -> Window | None:

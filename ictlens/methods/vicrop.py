@@ -114,7 +114,8 @@ def _beside(scene: Scene, window: Window) -> Scene:
 @register("vicrop", grid={"size": (0.25, 0.5, 0.75, 1)})
 def vicrop(steering: ICT | None = None, layer: int | None = None, size: float = ViCrop.size) -> Method:
     """By default at the layer whose attention found objects best on the fit's photos."""
-    if layer is None and steering is None:
-        raise InputError("method 'vicrop' takes its layer from a fit; pass steering= (--steering)")
-    layer = steering.require_look().vicrop_layer if layer is None and steering else layer
+    if layer is None:
+        if steering is None:
+            raise InputError("method 'vicrop' takes its layer from a fit; pass steering= (--steering)")
+        layer = steering.require_look().vicrop_layer
     return Method("vicrop", decoders=(ViCrop(layer, size),), details={"layer": layer, "size": size})

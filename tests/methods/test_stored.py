@@ -4,10 +4,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 from scoring import contents, run
 from stored_model import stored_model
 
 from ictlens import ICT, InputError, Results, Shift, load_pope, score_files, write_report
+from ictlens.methods.plus.readout import TRUST
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
 FORMAT_2 = FORMAT_1.with_name("format-2")
@@ -39,13 +42,22 @@ def test_format_1_has_no_plus_and_survives_being_saved_again(tmp_path):
 
 def test_a_steering_file_of_format_2_and_its_results():
     ict, results = ICT.load(FORMAT_2 / "steering.safetensors"), Results.load(FORMAT_2 / "results")
-    assert (ict.plus.digest, ict.plus.held_back["auroc"]) == ("f97f9035de6dc996", 0.75)
+    assert ict.plus.held_back["auroc"] == 0.75
     assert (ict.image.floor, results.row("ict-plus")["auroc"]) == pytest.approx((0.69048, 0.44983), abs=1e-5)
+
+
+@pytest.mark.parametrize("folder", [FORMAT_2, FORMAT_3])
+def test_an_older_plus_opens_whole_and_stays_near_its_yes_bias(folder):
+    ict, stored = ICT.load(folder / "steering.safetensors"), load_file(folder / "steering.safetensors")
+    kept = {"plus.weights": ict.plus.weights, "plus.bias": ict.plus.bias, "plus.shift": ict.plus.shift.vectors}
+    assert all(torch.equal(stored[name], tensor) for name, tensor in kept.items()) and ict.look is None
+    step = ict.plus.step(torch.tensor([ict.tuning.yes_bias + 10]), torch.zeros(1, 0))
+    assert float(step) == pytest.approx(ict.tuning.yes_bias + 10 * TRUST[0])
 
 
 def test_a_steering_file_of_format_3_and_a_shift_file():
     ict, shift = ICT.load(FORMAT_3 / "steering.safetensors"), Shift.load(FORMAT_3 / "shift.safetensors")
-    assert (ict.plus.digest, ict.image.top_heads(2)) == ("ec85232616b90863", [(2, 3), (0, 2)])
+    assert ict.image.top_heads(2) == [(2, 3), (0, 2)]
     assert float(ict.shift().vectors.norm()) == pytest.approx(0.2037, abs=1e-4)
     assert (shift.digest, shift.site) == ("1771a27202f8abbc", "resid_post")
     for each in (ict.provenance, shift.provenance):

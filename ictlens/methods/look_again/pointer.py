@@ -73,7 +73,7 @@ class Look:
         layers = sorted({head.layer for head in self.heads})
         rows, columns = [layers.index(head.layer) for head in self.heads], [head.head for head in self.heads]
         named = [(scene, list(map(question_about, names)), names) for scene, names in asked if names]
-        maps, found = iter(attention_of(named, layers)), []
+        maps, found = iter(attention_of(named, layers)), list[list[Window]]()
         for scene, names in asked:
             if not names:
                 found.append([])

@@ -54,7 +54,7 @@ def _line(line: str) -> str | None:
     if _MARK in label:
         return None
     opening = body[: len(body) - len(body.lstrip("* ") if colon else body)]
-    kept, cut = [], False
+    kept, cut = list[str](), False
     for sentence in _BETWEEN_SENTENCES.split(body[len(opening) :]):
         if not (cut and _REFERS_BACK.match(sentence)):
             cut = _MARK in sentence

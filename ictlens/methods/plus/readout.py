@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, NoReturn
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from ictlens.core.answers import Answer, Checked
@@ -167,7 +167,7 @@ def _prompt_end(z: Tensor, hook: Any) -> Bool[Tensor, "#batch pos"] | None:
 class _Pass(threading.local):
     """What the layers' hook functions hand on to each other, in each thread."""
 
-    where: Bool[Tensor, "batch pos"] | None = None
+    where: Int[Tensor, "2 prompt"] | None = None
     scores: Float[Tensor, "prompt 3"]
     read: list[Float[Tensor, "prompt feature"]]
 
@@ -192,10 +192,11 @@ class ReadThenWrite(FittedHook):
     def __call__(self, z: Float[Tensor, "batch pos head d_head"], hook: Any = None) -> Tensor | None:
         state, layer, plus = self._pass, self._layer, self._pass.plus
         if layer == plus._layers[0]:
-            state.where, state.scores, state.read = state.locate(z, hook), plus.bias, []
+            mask, state.scores, state.read = state.locate(z, hook), plus.bias, []
+            state.where = None if mask is None else mask.expand(z.shape[:2]).nonzero().T
         if state.where is None:
             return None
-        where = state.where.to(z.device).expand(z.shape[:2])
+        where = tuple(state.where.to(z.device))
         outputs = z[where].float()
         state.scores = state.scores.to(z.device) + outputs.flatten(1) @ plus.weights[layer].flatten(0, 1).to(z.device)
         state.read += [outputs[:, head.head] for head in plus.reads if head.layer == layer]
@@ -203,4 +204,4 @@ class ReadThenWrite(FittedHook):
             return None
         read = torch.cat([outputs[:, 0, :0], *(each.to(z.device) for each in state.read)], 1)
         size = plus.step(state.scores[:, CORRECTION], read) * (state.scores[:, PRESENCE] > 0)
-        return z.index_put((where,), (size[:, None, None] * plus.shift.at(layer).to(z.device)).to(z.dtype), True)
+        return z.index_put(where, (size[:, None, None] * plus.shift.at(layer).to(z.device)).to(z.dtype), True)
