@@ -34,6 +34,7 @@ lazy from ictlens.engine.reply import Check, Claim
 lazy from ictlens.engine.rules import LogitRule, SidePass
 lazy from ictlens.engine.stepwise import Stepwise
 lazy from ictlens.evaluation.ask import Answers, ask
+lazy from ictlens.evaluation.attention import word_attention
 lazy from ictlens.evaluation.comparison import Comparison, compare
 lazy from ictlens.evaluation.evaluate import evaluate
 lazy from ictlens.evaluation.memory import MemoryPlan
@@ -152,6 +153,7 @@ __all__ = [
     "transfer",
     "vista",
     "viz",
+    "word_attention",
     "write_comparison",
     "write_report",
 ]

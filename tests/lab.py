@@ -1,5 +1,6 @@
 """A real JupyterLab on this machine, with one notebook open."""
 
+import ast
 import json
 import os
 import secrets
@@ -7,13 +8,25 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 
 import nbformat
+
+KERNEL = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+
+
+def _in_kernel(tab, code="", value="None"):
+    """Run code as a cell would, and give the JSON value of an expression."""
+    request = {"code": code, "user_expressions": {"it": f"__import__('json').dumps({value})"}}
+    reply = tab.evaluate(f"async request => (await {KERNEL}.requestExecute(request).done).content", request)
+    found = reply.get("user_expressions", {}).get("it", reply)
+    assert reply["status"] == found["status"] == "ok", found
+    return json.loads(ast.literal_eval(found["data"]["text/plain"]))
 
 
 @contextmanager
 def running(tab, folder, code):
-    """Opens a notebook of one cell in the browser's `tab`, and runs it."""
+    """Opens a notebook of one cell in the browser's `tab`, and runs it. Gives a function that runs more code."""
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     nbformat.write(
         nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)], metadata=kernel), folder / "a.ipynb"
@@ -35,6 +48,6 @@ def running(tab, folder, code):
                 "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
             )
             tab.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
-            yield
+            yield partial(_in_kernel, tab)
         finally:
             server.terminate()

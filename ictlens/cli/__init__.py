@@ -8,7 +8,22 @@ from io import StringIO, TextIOWrapper
 
 import typer
 
-from ictlens.cli import ask, check, compare, data, demo, eval, fit, questions, report, reproduce, score, sweep, transfer
+from ictlens.cli import (
+    ask,
+    check,
+    compare,
+    data,
+    demo,
+    eval,
+    explore,
+    fit,
+    questions,
+    report,
+    reproduce,
+    score,
+    sweep,
+    transfer,
+)
 from ictlens.core.errors import InputError
 from ictlens.core.processes import is_main
 from ictlens.core.version import __version__
@@ -25,6 +40,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(check.check)
 app.command()(ask.ask)
+app.command()(explore.explore)
 app.command()(questions.questions)
 app.command()(fit.fit)
 app.command("eval")(eval.evaluate)

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from ictlens import InputError, Shift, causal_effects, noised_inputs
-from ictlens.analysis.causal.heads import margin_gradient
 
 PROMPT = "Is there a cat in the image?"
 
@@ -47,11 +46,3 @@ def test_effects_are_averaged_over_prompts_and_follow_the_boxes(model, photo):
     assert not torch.allclose(causal_effects(model, PROMPT, image=photo, boxes=[(20, 10, 30, 20)]).effect, each[0])
     with pytest.raises(InputError, match="does not fit"):
         causal_effects(model, PROMPT, image=photo, shift=Shift(torch.ones(2, 2, 2)))
-
-
-def test_the_explorers_gradient_gives_the_same_estimate(model, photo):
-    shift = torch.randn(model.id.shape, generator=torch.Generator().manual_seed(0))
-    gradient = margin_gradient(model.shared_prefix(), model.prepare(PROMPT, image=photo))
-    torch.testing.assert_close(
-        (gradient * shift).sum(-1), causal_effects(model, PROMPT, image=photo, shift=shift).effect
-    )

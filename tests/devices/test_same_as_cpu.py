@@ -180,7 +180,9 @@ def test_figures(both, ict, photo):
         ]
         bars = viz.image_attention(model, PROMPT, image=photo, steering=ict).data
         views = viz.noised_views(model, photo, boxes=[(20, 10, 40, 30)]).data
-        explored = ictlens.explore(ict, model, photos=photo, prompt=PROMPT).answers["steered"]["p_yes"]
+        explorer = ictlens.explore(ict, model, photos=photo, prompt=PROMPT, max_new_tokens=2)
+        explorer.box, explorer.box_mode, explorer.show = (20, 10, 40, 30), "knockout", "effect"
+        explored = [explorer.answers.steered.p_yes, explorer.attention, explorer.heatmap.values]
         return [each.data[0].z for each in figures], [each.y for each in bars], len(views), explored
 
     close(*both(job), 1e-3)

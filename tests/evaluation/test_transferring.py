@@ -22,10 +22,14 @@ def p_yes(model, image, hooks):
     return pytest.approx(1 / (1 + math.exp(-hooked(model, PROMPT, image, hooks, 1)[1])), abs=1e-3)
 
 
+def explored(ict, model, photo, **options):
+    return explore(ict, model, photos=photo, prompt=PROMPT, max_new_tokens=1, **options)
+
+
 def test_ask_and_the_explorer(other, ict, photo):
     uses = (
         lambda **options: ask(other, PROMPT, image=photo, steering=ict, max_new_tokens=1, **options).steered.p_yes,
-        lambda **options: explore(ict, other, photos=photo, prompt=PROMPT, **options).answers["steered"]["p_yes"],
+        lambda **options: explored(ict, other, photo, **options).answers.steered.p_yes,
     )
     for use in uses:
         with pytest.raises(InputError, match="transfer=True"):
@@ -89,22 +93,25 @@ def test_ict_plus_says_that_it_cannot_be_transferred(other, ict, questions, phot
 
 @pytest.mark.parametrize("method", ["ict", "ict-plus"])
 def test_the_explorers_hooks_give_what_it_shows_or_are_refused(model, ict, photo, method):
-    explorer = explore(ict, model, photos=photo, prompt=PROMPT)
-    explorer.method, explorer.toggled = method, [[0, 0]]
-    assert explorer.answers["steered"]["p_yes"] == p_yes(model, photo, explorer.hooks())
+    explorer = explored(ict, model, photo)
+    explorer.method, explorer.switched = method, {"L0H0": True}
+    assert explorer.answers.steered.p_yes == p_yes(model, photo, explorer.hooks())
     padding = HookedLVLM(model.hf_model, model.processor, pad=True)
     with pytest.raises(InputError, match=r"from_pretrained\(.*pad=False"):
         padding.run_with_hooks(PROMPT, image=photo, fwd_hooks=explorer.hooks())
 
 
-def test_other_preprocessing_is_overruled_by_the_fit_unless_it_is_transferred(model, ict, photo):
+def test_other_preprocessing_is_overruled_by_the_fit_unless_it_is_transferred(model, ict, photo, monkeypatch):
     padding = HookedLVLM(model.hf_model, model.processor, pad=True)
+    monkeypatch.setattr("__main__.padding", padding, raising=False)  # where the explorer's code looks for it
     for transfer, seeing in ((False, model), (True, padding)):
         expected = p_yes(seeing, photo, ict.hooks(transfer=transfer))
         said = ask(padding, PROMPT, image=photo, steering=ict, method="ict", transfer=transfer, max_new_tokens=1)
-        explorer = explore(ict, padding, photos=photo, prompt=PROMPT, transfer=transfer)
-        assert said.steered.p_yes == expected and explorer.answers["steered"]["p_yes"] == expected
-    assert p_yes(padding, photo, explorer.hooks()) == explorer.answers["steered"]["p_yes"]
+        explorer = explored(ict, padding, photo, transfer=transfer)
+        assert said.steered.p_yes == expected and explorer.answers.steered.p_yes == expected
+        exec(explorer.code().replace(".show()", ""), names := {"explorer": explorer, "padding": padding})
+        assert names["answers"].steered.p_yes == expected
+    assert p_yes(padding, photo, explorer.hooks()) == explorer.answers.steered.p_yes
 
 
 @pytest.mark.parametrize("command", ["eval", "sweep", "ask"])

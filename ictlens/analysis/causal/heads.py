@@ -91,15 +91,7 @@ def causal_effects(
     return HeadEffects(torch.stack(effects).mean(0), about, torch.stack(floors).mean(0))
 
 
-def margin_gradient(path: PrefixPath, inputs: Inputs) -> Float[Tensor, "layer head d_head"]:
-    """The gradient of the yes/no margin with respect to each head's output at the last prompt token."""
-    trial = _margin_trial(path, inputs)
-    unchanged = partial(torch.zeros, ())
-    edits = [Edit(hook_name("z", at), at, trial.reads, None, unchanged, True) for at in range(path.host.shape[0])]
-    return torch.stack([gradient[-1].float().cpu() for _, gradient in trial.gradients(edits)[1].values()])
-
-
-def _margin_trial(path: PrefixPath, inputs: Inputs, names: Sequence[str] = ()) -> Trial:
+def _margin_trial(path: PrefixPath, inputs: Inputs, names: Sequence[str]) -> Trial:
     """One prompt under log P(yes) - log P(no), with the activations of these hook points kept."""
     examples = Examples(path, inputs, "the prompt", names)
     return examples.trial(examples[0], path.vocabulary.margin, None)

@@ -1,31 +1,54 @@
-"""Steering by hand with a fit: the methods that the explorer's controls stand for."""
+"""Steering by hand with a fit: the methods that the explorer's sliders stand for, and the heads that methods use."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from ictlens.core.heads import Head
-from ictlens.core.interventions import Intervention
 from ictlens.methods.ict.fit import ICT
+from ictlens.methods.method import Method
 
-ADJUSTABLE = "ict"
-"""The method that the sliders act on."""
+ADJUSTABLE = ("ict", "random-shift")
+"""The methods that the sliders act on: ICT, and its control."""
 
 
 @dataclass(frozen=True)
-class Dialled:
-    """The intervention and the heads that the explorer's sliders and clicks select."""
+class Dials:
+    """Where the sliders stand, and which heads were switched by hand."""
 
-    shift: Intervention
-    heads: list[set[Head]]
-    """The heads that it steers or reads, at each level."""
+    fit: ICT
+    name: str
+    alpha: float
+    beta: float
+    top_k: int
+    switched: Mapping[str, bool]
+    """A head that is named here is on at both levels, or off at both, whatever `top_k` is."""
+
+    def method(self) -> Method:
+        every, (image, object_) = self.fit.image.accuracy.numel(), steered_heads(self.fit, self.top_k, self.switched)
+        shift = self.fit.shift(self.alpha, 0, every).keep(image) + self.fit.shift(0, self.beta, every).keep(object_)
+        return Method(self.name, shift if self.name == "ict" else shift.randomised(seed=0))
+
+    def code(self) -> str:
+        """Python that makes `method` from `fit`."""
+        lines = [f"shift = fit.shift(alpha={self.alpha!r}, beta={self.beta!r}, top_k={self.top_k})"]
+        if self.switched:
+            every, levels = self.fit.image.accuracy.numel(), steered_heads(self.fit, self.top_k, self.switched)
+            image, object_ = (list(map(str, heads)) for heads in levels)
+            lines = [
+                f"shift = fit.shift(alpha={self.alpha!r}, beta=0, top_k={every}).keep({image})",
+                f"shift += fit.shift(alpha=0, beta={self.beta!r}, top_k={every}).keep({object_})",
+            ]
+        shift = "shift" if self.name == "ict" else "shift.randomised(seed=0)"
+        return "\n".join([*lines, f'method = Method("{self.name}", {shift})'])
 
 
-def dialled(fit: ICT, method: str, alpha: float, beta: float, top_k: int, toggled: Iterable[Any]) -> Dialled:
-    """`toggled` heads are off if they are among the top K, and on at both levels if not."""
-    if method != ADJUSTABLE:
-        return Dialled(fit.require_plus(), [set(fit.require_plus().reads)] * 2)
-    tops, every = [set(level.top_heads(top_k)) for level in (fit.image, fit.object)], fit.image.accuracy.numel()
-    by_hand = {Head.within(each, fit.image.accuracy.shape) for each in toggled}
-    image, object_ = (top - by_hand | (by_hand - tops[0] - tops[1]) for top in tops)
-    return Dialled(fit.shift(alpha, 0, every).keep(image) + fit.shift(0, beta, every).keep(object_), [image, object_])
+def steered_heads(fit: ICT, top_k: int, switched: Mapping[str, bool]) -> list[list[Head]]:
+    """The heads that are on at the image level, and at the object level."""
+    named = {Head.within(name, fit.image.accuracy.shape): on for name, on in switched.items()}
+    levels = (dict.fromkeys(level.top_heads(top_k), True) | named for level in (fit.image, fit.object))
+    return [sorted(head for head, on in level.items() if on) for level in levels]
+
+
+def heads_read(fit: ICT, name: str) -> list[Head]:
+    """The heads that a method of this fit reads, without steering them."""
+    return fit.plus.reads if fit.plus and "ict-plus" in name.split("+") else []

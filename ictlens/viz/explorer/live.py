@@ -1,71 +1,88 @@
-"""The explorer's model: one photo and prompt at a time, with the image encoded once."""
+"""The explorer's model, with the photos that it has encoded."""
 
-import torch
-from jaxtyping import Float
-from torch import Tensor
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
-from ictlens.analysis.causal.heads import margin_gradient
-from ictlens.analysis.looking import attention_from
-from ictlens.core.answers import Task
-from ictlens.core.heads import Head
-from ictlens.core.images import ImageLike
-from ictlens.core.interventions import Intervention
+from ictlens.core.corruption import NOISE_STEPS
+from ictlens.core.images import ImageLike, as_boxes
 from ictlens.core.provenance import Provenance
 from ictlens.engine.scene import Scene
-from ictlens.evaluation.ask import replies
-from ictlens.evaluation.preparing import steered_path
+from ictlens.evaluation.preparing import provenances, steered_path
 from ictlens.methods.choosing import Fit, judge
 from ictlens.methods.method import Method
-from ictlens.methods.plus.objects import Said
-from ictlens.models.geometry import token_boxes
-lazy from ictlens.models.hooked import HookedLVLM
+from ictlens.models.hooked import HookedLVLM
+from ictlens.viz.explorer.parts import Reading
 
-_OPEN, _YES_NO = Task(max_new_tokens=32), Task(max_new_tokens=4, yes_no=True)
-_CELLS = 64
+_KEPT_TOKENS = 2048  # of all scenes together, whose keys and values stay on the model's device
+_KEPT_BYTES = 2**28  # of their pixels
+_KEPT_RESULTS = 16
 
 
 class Live:
-    """Call `show`, then `ask`; the rest is about that photo and prompt."""
+    """Only the session's worker may use it."""
 
-    def __init__(self, model: HookedLVLM, steering: Fit, *, transfer: bool) -> None:
-        self._model, self._judge = model, judge(steering, transfer=transfer)
+    def __init__(self, model: HookedLVLM, fit: Fit | None, methods: Sequence[Method], *, transfer: bool) -> None:
+        self.given, self.judge = model, judge(fit, transfer=transfer)
+        path, own = steered_path(model, methods, fit, transfer=transfer)[0], model.prompter.preprocessing
+        wanted = (item for each in provenances(methods, fit) for item in each.switches.items())
+        self.rewrapped = any(own.get(name, value) != value for name, value in wanted)
+        """Whether `model` is a second wrapper of the given one, which says outright how photos are prepared."""
         # Transferred hooks act on the model as it is, so then the explorer must show that.
-        self._path = model.shared_prefix() if transfer else steered_path(model, [], steering, transfer=False)[0]
-        self._weights = self._path.host.provenance
+        switches: dict[str, Any] = own if transfer else path.prompter.preprocessing
+        self.model = HookedLVLM(model.hf_model, model.processor, **switches) if self.rewrapped else model
+        self.path = self.model.shared_prefix() if self.rewrapped else path
+        self._weights = self.path.host.provenance
+        self._checked: object = None
+        self._scenes: dict[Hashable, Scene] = {}
+        self._results: dict[Hashable, Any] = {}
 
-    def show(self, image: ImageLike) -> None:
-        self.scene = Scene(self._path, image, seed=0)
-        self._boxes = token_boxes(self._path.prompter, self._model.parts.core, self.scene.image)
+    def require_same_weights(self, request: object = None) -> None:
+        """Refuse weights that have changed since the photos here were encoded. They are read once for a `request`."""
+        if request is None or request is not self._checked:
+            self._weights.require(Provenance(self.model.id), "this explorer", remedy="call explore again")
+            self._checked = request
 
-    def ask(self, prompt: str) -> None:
-        self._prompt, self._task = prompt, _OPEN
-        self.plain = self.answer(None)
-        if self.plain.p_yes is not None:
-            self._task = _YES_NO
-            self.plain = self.answer(None)
-        (self._attention,) = attention_from(self.scene, [prompt])
-        self.gradient = margin_gradient(self._path, self._path.prompter(prompt, self.scene.image))
+    def scene(self, name: str, image: Callable[[], ImageLike], noised: Sequence[int] | None = None) -> Scene:
+        """A photo, perhaps with noise on a box. Those that were used last stay encoded."""
+        if (scene := self._scenes.pop((name, noised), None)) is None:
+            self.require_same_weights()
+            scene = Scene(self.path, image(), seed=0)
+            if noised:
+                scene.inputs = scene.noiser(as_boxes([noised]), NOISE_STEPS - 1)
+        self._scenes[name, noised] = scene
+        while len(self._scenes) > 2 and self._is_full():
+            del self._scenes[next(iter(self._scenes))]
+        return scene
 
-    def answer(self, shift: Intervention | None) -> Said:
-        self._path.require_no_hooks()
-        now = Provenance(self._model.id)
-        self._weights.require(now, "this explorer", remedy="call explore again")
-        return replies(self.scene, self._prompt, [Method("steered", shift)], self._judge, self._task)[0]
+    def _is_full(self) -> bool:
+        tokens, size = map(
+            sum, zip(*((len(each.is_image), each.nbytes) for each in self._scenes.values()), strict=True)
+        )
+        return tokens > _KEPT_TOKENS or size > _KEPT_BYTES
 
-    def attention(self, head: Head) -> tuple[float, Float[Tensor, "row column"]]:
-        """The share of a head's attention that is on the image, from the last prompt token, and where it lies."""
-        weights = self._attention[head]
-        return float(weights.sum()), _density(weights, self._boxes, self.scene.image.size)
+    def kept[T](self, key: Hashable, work: Callable[[], T], now: Reading) -> T:
+        """What `work` gives, or gave for this key not long ago. A newer request ends it before any layer."""
+        if key not in self._results:
+            self.path.require_no_hooks()
+            self.require_same_weights(now.request)
+            with self._before_each_layer(now.progress):
+                self._results[key] = work()
+        self._results[key] = result = self._results.pop(key)
+        for oldest in list(self._results)[:-_KEPT_RESULTS]:
+            del self._results[oldest]
+        return result
 
+    @contextmanager
+    def _before_each_layer(self, checkpoint: Callable[[], None]) -> Iterator[None]:
+        thread = threading.current_thread()
 
-def _density(
-    weights: Float[Tensor, "image_token"], boxes: Float[Tensor, "image_token 4"], size: tuple[int, int]
-) -> Float[Tensor, "row column"]:
-    """Each token's weight spread over its box, on a grid over the photo. An even spread is 1 everywhere."""
-    shows = ~boxes.isnan().any(1)
-    weights, boxes, shares = weights[shows], boxes[shows], []
-    for axis, length in enumerate(size):
-        edges = torch.linspace(0, length, _CELLS + 1, device=boxes.device)
-        start, end = boxes[:, axis, None], boxes[:, axis + 2, None]
-        shares.append((edges[1:].minimum(end) - edges[:-1].maximum(start)).clamp_min(0) / (end - start))
-    return (shares[1].T * weights) @ shares[0] * _CELLS**2 / weights.sum().clamp_min(1e-12)
+        def hook(*_: Any) -> None:
+            if threading.current_thread() is thread:
+                checkpoint()
+
+        with self.model.run.lock, ExitStack() as stack:
+            for layer in self.model.parts.decoder.layers:
+                stack.enter_context(layer.register_forward_pre_hook(hook))
+            yield
