@@ -6,7 +6,18 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ictlens.cli.options import FITTED_ON, Device, Dtype, Pad, Tiling, Transfer, load_fit, load_model
+from ictlens.cli.options import (
+    FITTED_ON,
+    Device,
+    Dtype,
+    MaxPixels,
+    Pad,
+    Quantize,
+    Tiling,
+    Transfer,
+    load_fit,
+    load_model,
+)
 from ictlens.core.errors import InputError
 lazy from ictlens.methods.choosing import resolve
 lazy from ictlens.viz.explorer.server import Server
@@ -31,6 +42,8 @@ def explore(
     transfer: Transfer = False,
     tiling: Tiling = None,
     pad: Pad = None,
+    max_pixels: MaxPixels = None,
+    quantize: Quantize = None,
     dtype: Dtype = None,
     device: Device = None,
 ) -> None:
@@ -40,11 +53,12 @@ def explore(
             "explore needs Tornado; run `python run.py --extra explore ictlens explore`, or `pip install tornado`"
         )
     steering, photos = steering or (None if model else _FIRST_FIT), named_photos(photo)
-    fit = load_fit(steering, tiling, pad, transfer) if steering else None
+    fit = load_fit(steering, tiling, pad, transfer, max_pixels) if steering else None
     resolve(method, fit, seed=0)  # a wrong name is reported before the model loads
     server, name = Server(port), model or (fit.model.name if fit else "")
     print(f"Loading {name}, which is downloaded on first use.", flush=True)
-    subject = Subject(steering, load_model(name, dtype, device, tiling, pad), photos, method or (), transfer=transfer)
+    hooked = load_model(name, dtype, device, tiling, pad, max_pixels, quantize)
+    subject = Subject(steering, hooked, photos, method or (), transfer=transfer)
     session = Session(subject, {"max_new_tokens": max_new_tokens})
     print(
         f"The explorer is at {server.url}\nThat address is its key, so keep it to yourself. Ctrl-C ends it.", flush=True

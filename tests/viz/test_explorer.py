@@ -104,6 +104,14 @@ def test_a_words_attention_is_the_bare_models(family, photo, no_grad):
         assert_close(found, patterns[:, :, query].cpu(), atol=1e-5, rtol=1e-3)
 
 
+def test_every_family_goes_through_every_step(cpu_family, photo):
+    explorer = explore(model=cpu_family, photos=photo, prompt=PROMPT, max_new_tokens=1)
+    explorer.box, explorer.box_mode, explorer.word, explorer.show = BOX, "knockout", "cat", "pointing"
+    assert explorer.answers.plain.text == cpu_family.generate(PROMPT, image=photo, max_new_tokens=1)
+    assert explorer.boxed and explorer.heatmap.share.shape == (3, 4)
+    assert_close(explorer.attention, word_attention(cpu_family, PROMPT, image=photo, word="cat").mean((0, 1)))
+
+
 def test_a_box_is_noised_or_knocked_out_as_in_the_bare_model(explorer, model, photo):
     explorer.box, explorer.show = BOX, "effect"
     clean, yes, no = model.prepare(PROMPT, image=photo), *map(model.to_single_token, (" Yes", " No"))

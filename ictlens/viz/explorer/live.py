@@ -13,6 +13,7 @@ from ictlens.evaluation.preparing import provenances, steered_path
 from ictlens.methods.choosing import Fit, judge
 from ictlens.methods.method import Method
 from ictlens.models.hooked import HookedLVLM
+from ictlens.models.inputs import Prompter
 from ictlens.viz.explorer.parts import Reading
 
 _KEPT_TOKENS = 2048  # of all scenes together, whose keys and values stay on the model's device
@@ -25,13 +26,13 @@ class Live:
 
     def __init__(self, model: HookedLVLM, fit: Fit | None, methods: Sequence[Method], *, transfer: bool) -> None:
         self.given, self.judge = model, judge(fit, transfer=transfer)
-        path, own = steered_path(model, methods, fit, transfer=transfer)[0], model.prompter.preprocessing
+        path, own = steered_path(model, methods, fit, transfer=transfer)[0], _switches(model.prompter)
         wanted = (item for each in provenances(methods, fit) for item in each.switches.items())
         self.rewrapped = any(own.get(name, value) != value for name, value in wanted)
         """Whether `model` is a second wrapper of the given one, which says outright how photos are prepared."""
         # Transferred hooks act on the model as it is, so then the explorer must show that.
-        switches: dict[str, Any] = own if transfer else path.prompter.preprocessing
-        self.model = HookedLVLM(model.hf_model, model.processor, **switches) if self.rewrapped else model
+        self.switches = own if transfer else _switches(path.prompter)
+        self.model = HookedLVLM(model.hf_model, model.processor, **self.switches) if self.rewrapped else model
         self.path = self.model.shared_prefix() if self.rewrapped else path
         self._weights = self.path.host.provenance
         self._checked: object = None
@@ -86,3 +87,9 @@ class Live:
             for layer in self.model.parts.decoder.layers:
                 stack.enter_context(layer.register_forward_pre_hook(hook))
             yield
+
+
+def _switches(prompter: Prompter) -> dict[str, Any]:
+    """The arguments of `HookedLVLM` that prepare photos as this does."""
+    settings = prompter.image_settings if prompter.family.any_size else {}
+    return Provenance(preprocessing=prompter.preprocessing | settings).switches

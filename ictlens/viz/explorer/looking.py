@@ -76,10 +76,10 @@ class Looking:
     def attention(self, now: Reading) -> Made:
         """Where the selected head looks, or all heads on average."""
         every, where, code = self._weights(now)
-        weights, who, which = every.mean((0, 1)), "all heads look", "attention.mean((0, 1))"
+        weights, who, which = every.mean((0, 1)), "all heads looked", "attention.mean((0, 1))"
         if not now.all_heads:
             head = Head.within(now.head, every.shape[:2])
-            weights, who, which = every[head], f"{head} looks", f"attention[{head.layer}, {head.head}]"
+            weights, who, which = every[head], f"{head} looked", f"attention[{head.layer}, {head.head}]"
         at = self._model.positions(self._inputs(now))
         density = _density(weights, at.boxes[at.image].cpu(), self._scene(now).image.size)
         value = {

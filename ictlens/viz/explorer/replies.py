@@ -105,7 +105,8 @@ class Replies:
             (said,) = replies(scene, prompt, [method], self._live.judge, task)
         self._live.require_same_weights(now.request)
         cut = len(written) >= task.max_new_tokens and written[-1] not in vocabulary.ends
-        return Made(_shown(said) | {"cut": cut and said.text == vocabulary.reply(written)}, result=said)
+        replaced = method.yes_bias is not None and said.p_yes is not None  # by a bare yes or no
+        return Made(_shown(said) | {"cut": cut and not replaced}, result=said)
 
 
 def _shown(said: Said) -> dict[str, Any]:

@@ -60,9 +60,11 @@ def script(subject: Subject, names: Sequence[str], now: Reading) -> Made:
 def _model(subject: Subject) -> list[str]:
     if (live := subject.live) is None:
         return []
-    cfg, switches = live.model.cfg, "".join(f", {key}={on}" for key, on in live.model.prompter.preprocessing.items())
+    cfg, switches = live.model.cfg, "".join(f", {key}={value}" for key, value in live.switches.items())
     if (name := _variable(live.given)) is None:
-        dtype = str(cfg.dtype).removeprefix("torch.")
+        dtype, hf_model = str(cfg.dtype).removeprefix("torch."), live.model.hf_model
+        bits = next((bits for bits in ("4bit", "8bit") if getattr(hf_model, f"is_loaded_in_{bits}", False)), None)
+        switches += f', quantize="{bits}"' * bool(bits)
         return [f'model = HookedLVLM.from_pretrained({quoted(cfg.model_name)}, dtype="{dtype}"{switches})']
     if live.rewrapped:
         return [f"model = HookedLVLM({name}.hf_model, {name}.processor{switches})  # prepares photos as they were here"]

@@ -44,7 +44,7 @@ function replyCard(link, name) {
       state === "failed" && (begun ? "The reply broke off." : "No answer."),
       state === "done" && empty && "The reply is empty.",
       cut && [`Cut at ${cut} tokens. `, button("longer", "Write more", longer)],
-      sure && h("div", {}, "A raised number is how likely it is that the object is there."),
+      sure && h("div", {}, "Raised: how likely it is that the object is there."),
     ),
   );
 
