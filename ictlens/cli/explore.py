@@ -1,6 +1,5 @@
 """`ictlens explore`."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +17,6 @@ from ictlens.cli.options import (
     load_fit,
     load_model,
 )
-from ictlens.core.errors import InputError
 lazy from ictlens.methods.choosing import resolve
 lazy from ictlens.viz.explorer.server import Server
 lazy from ictlens.viz.explorer.session import Session
@@ -48,10 +46,6 @@ def explore(
     device: Device = None,
 ) -> None:
     """Open the explorer in a browser: ask about a photo, steer by hand, and see which heads look where."""
-    if find_spec("tornado") is None:
-        raise InputError(
-            "explore needs Tornado; run `python run.py --extra explore ictlens explore`, or `pip install tornado`"
-        )
     steering, photos = steering or (None if model else _FIRST_FIT), named_photos(photo)
     fit = load_fit(steering, tiling, pad, transfer, max_pixels) if steering else None
     resolve(method, fit, seed=0)  # a wrong name is reported before the model loads

@@ -16,6 +16,11 @@ def render(template: str, /, **values: Any) -> str:
     return _environment().get_template(template).render(values)
 
 
+def method_in_words(name: str) -> str:
+    """What a method does, as plain text; empty for one that ictlens does not know."""
+    return unescape(vars(_environment().get_template("words.html").module)["method"](name))
+
+
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(

@@ -1,10 +1,11 @@
 """One prompt about one photo, answered with and without steering."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from operator import mul
 from typing import cast
 
-from ictlens.core.answers import Answer, Task
+from ictlens.core.answers import Answer, Task, Window
 from ictlens.core.errors import InputError
 from ictlens.core.images import Box, ImageLike
 from ictlens.core.interventions import Intervention
@@ -81,18 +82,26 @@ def replies(scene: Scene, prompt: str, methods: list[Method], judging: Intervent
         found = decoder(scene, [prompt], [method.shift for method in alike], task)
         answers |= {method: method.finish(found[which, 0]) for which, method in enumerate(alike)}
     ordered = [answers[method] for method in methods]
-    mentioned = [claims(answer.text) if judging and answer.margin is None else [] for answer in ordered]
     # A check that a method has made holds for every reply, so that a thing has one confidence on the page.
     odds = {check.name: check.margin for answer in ordered for check in answer.checks}
-    if words := list(dict.fromkeys(each.word for own in mentioned for each in own if each.word not in odds)):
+    texts = [text for each in ordered if judging and each.margin is None for text in (each.text, each.draft or "")]
+    if words := list(dict.fromkeys(each.word for text in texts for each in claims(text) if each.word not in odds)):
         suffixes = [scene.path.suffix(question_about(word)) for word in words]
         odds |= zip(words, scene.clean.margins(suffixes, [judging])[0].tolist(), strict=True)
-    return [
-        Said(
-            answer.text,
-            None if answer.margin is None else probability(answer.margin),
-            tuple(NamedObject(each.word, each.start, each.end, probability(odds[each.word])) for each in mentions),
-            Box(*map(mul, answer.window, scene.image.size * 2, strict=True)) if answer.window else None,
-        )
-        for answer, mentions in zip(ordered, mentioned, strict=True)
+    return [as_said(answer, scene, odds if judging and answer.margin is None else {}) for answer in ordered]
+
+
+def as_said(answer: Answer, scene: Scene, odds: Mapping[str, float] = frozendict()) -> Said:
+    """An answer with its windows in pixels. Given each thing's log-odds, those that it names get a confidence."""
+
+    def pixels(window: Window | None) -> Box | None:
+        return Box(*map(mul, window, scene.image.size * 2, strict=True)) if window else None
+
+    windows = {check.name: pixels(check.window) for check in answer.checks}
+    objects = [
+        NamedObject(each.word, each.start, each.end, probability(odds[each.word]), windows.get(each.word))
+        for each in (claims(answer.text) if odds else [])
     ]
+    draft = as_said(replace(answer, text=answer.draft, draft=None), scene, odds) if answer.draft else None
+    p_yes = None if answer.margin is None else probability(answer.margin)
+    return Said(answer.text, p_yes, tuple(objects), pixels(answer.window), draft)

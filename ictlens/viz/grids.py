@@ -20,6 +20,7 @@ from ictlens.viz.look import BLUES, DIVERGING, Stops, centred, spread
 
 SHOWN = ("accuracy", "shift", "agreement")
 PATCHING_ALL = "patching everything"
+_POINTING = ("Heads that point at the named object", "image attention in the box", ".1%")
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,9 +56,7 @@ def pointing_grid(pointing: Pointing) -> Grid:
     """White at the boxes' share of the area, which a head reaches without pointing."""
     high = max(float(pointing.share.max()), min(1.0, 2 * pointing.area))
     return Grid(
-        "Heads that point at the named object",
-        "image attention in the box",
-        ".1%",
+        *_POINTING,
         {"": pointing.share},
         0,
         high,
@@ -116,7 +115,7 @@ def effect_grid(effects: HeadEffects) -> Grid:
 
 
 def fit_grid(ict: ICT, show: str) -> Grid:
-    """One of the `SHOWN` measures of a fit."""
+    """One of the `SHOWN` measures of a fit, or the `pointing` of one that can look again."""
     levels = {"Image level": ict.image, "Object level": ict.object}
     if show == "accuracy":
         return replace(accuracy_grid({**levels}), title="Heads that tell a clean image from a corrupted one")
@@ -129,4 +128,10 @@ def fit_grid(ict: ICT, show: str) -> Grid:
         cosine = torch.cosine_similarity(ict.image.shift, ict.object.shift, dim=-1)
         title = "Whether the image-level and object-level shifts agree"
         return Grid(title, "cosine", "+.2f", {"": cosine}, -1, 1, spread(DIVERGING))
-    raise InputError(f"show={show!r}; choose from {', '.join(SHOWN)}")
+    if show == "pointing":
+        share = ict.require_look().share
+        notes = ["from the object's word, on the fit's photos", f"white: up to the median head's {share.median():.1%}"]
+        high = max(float(share.max()), min(1.0, 2 * float(share.median()))) or 1.0
+        colours = [(0.0, BLUES[0]), *spread(BLUES, float(share.median()) / high)]
+        return Grid(*_POINTING, {"": share}, 0, high, colours, notes)
+    raise InputError(f"show={show!r}; choose from {', '.join(SHOWN)}, pointing")

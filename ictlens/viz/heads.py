@@ -36,7 +36,7 @@ def head_heatmap(
             `pointing_heads` or `causal_effects` returned; or `Effects` by head. Probes of a site that has no heads
             are drawn as a curve by layer.
         show: For an `ICT`: held-out probe `accuracy`, the length of the `shift` against that of the head's
-            output, or the `agreement` (cosine) of the two levels' shifts.
+            output, the `agreement` (cosine) of the two levels' shifts, or each head's `pointing` at named objects.
         top_k: How many heads to mark.
     """
     if show != "accuracy" and isinstance(fit, ProbeScores | Pointing | Effects | HeadEffects):

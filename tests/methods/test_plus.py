@@ -1,6 +1,7 @@
 """ict-plus: its hooks against a slow loop, what it learns from, and checked descriptions."""
 
 from dataclasses import replace
+from operator import mul
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from conftest import picture
 from sklearn.linear_model import LogisticRegression
 
-from ictlens import ICT, InputError, Method, Shift, Stepwise, ask, evaluate
+from ictlens import ICT, InputError, Method, Shift, Stepwise, ask, evaluate, explore
 from ictlens.analysis.sparse import best_heads, sparse_logistic
 from ictlens.core.answers import Task
 from ictlens.engine.reply import Reply
@@ -189,6 +190,11 @@ def test_a_second_look_checks_each_thing_of_the_draft_and_is_stored(model, descr
     said = ask(model, item.text, image=photo, **options)
     assert (said.plain.text, said.steered.text) == (answer.draft, answer.text)
     assert {each.word: each.confidence for each in said.plain.objects} == pytest.approx(sure, abs=1e-3)
+    assert [(each.word, each.window) for each in said.steered.draft.objects] == [
+        (each.name, pytest.approx([*map(mul, each.window, photo.size * 2, strict=True)])) for each in answer.checks
+    ]
+    explorer = explore(describing, model, photos=photo, prompt=item.text, methods=[method], max_new_tokens=1)
+    assert repr(explorer.answers) == repr(said)
     assert all(
         DRAFT[each.start : each.end] == each.word and f"{each.word} [" in repr(said) for each in said.plain.objects
     )

@@ -2,8 +2,10 @@
 
 import base64
 import random
+import re
 import sys
 import threading
+from itertools import product
 
 import loops
 import pytest
@@ -11,8 +13,10 @@ import torch
 from conftest import picture
 from torch.testing import assert_close
 
-from ictlens import ICT, InputError, Method, ask, explore, noised_inputs, word_attention
+from ictlens import ICT, InputError, Method, ask, explore, noised_inputs, pointing_heads, sample_photos, word_attention
 from ictlens.engine.prefix import PrefixPath
+from ictlens.methods.plus.objects import Said
+from ictlens.viz.explorer.texts import pieces
 
 PROMPT = "Is there a cat in the image? Please answer yes or no."
 BOX = (20, 10, 34, 26)
@@ -66,11 +70,13 @@ def test_switched_heads_stay_as_they_were_set_whatever_k_is(explorer, ict):
 
 def test_every_listed_method_answers_as_ask_does(explorer, model, ict, photo):
     assert {"plain", "ict", "ict-plus", "vcd", "opera", "pai", "random-shift", "yes-bias"} <= set(explorer.methods)
+    assert {"look-again", "ict-plus+look-again", "vicrop"} <= set(explorer.methods)
     for name in [*explorer.methods, "ict+vcd"]:
         explorer.method = name
         expected = ask(model, PROMPT, image=photo, steering=ict, method=name, max_new_tokens=4).steered
         found = explorer.answers.steered
         assert (found.text, found.p_yes) == (expected.text, pytest.approx(expected.p_yes, abs=1e-4)), name
+        assert found.window == expected.window, name
     with pytest.raises(InputError, match="more than a list of hooks"):
         explorer.hooks()
 
@@ -82,6 +88,15 @@ def test_a_hook_list_that_is_given_again_is_run_again(explorer, model, photo, mo
         explorer.method = hooks
         assert explorer.answers.steered.p_yes == ran(explorer)["answers"].steered.p_yes == hooked(model, photo, hooks)
     assert explorer.hooks() == hooks and explorer.method == "hooks 2"
+
+
+def test_an_edited_reply_spells_its_text_and_its_words_are_the_drafts():
+    rng = random.Random(0)
+    for _ in range(200):
+        draft, text = ("".join(rng.choices(["a", "cat", "dog", " ", " ", ", ", ".\n"], k=12)) for _ in range(2))
+        found = pieces(Said(text, draft=Said(draft)))
+        assert "".join(each["text"] for each in found if not each.get("removed")) == text
+        assert [each["text"] for each in found if "occurrence" in each] == re.findall(r"\w+", draft)
 
 
 def test_a_words_attention_is_the_bare_models(family, photo, no_grad):
@@ -136,7 +151,7 @@ def test_the_code_gives_the_view_after_any_changes(explorer):
         "alpha": [-1, 0.25],
         "switched": [{}, {"L0H0": True, "L2H1": False}],
         "head": ["L1H2", (2, 0)],
-        "all_heads": [False, True],
+        "attending": ["head", "pointing", "all"],
         "word": [None, "cat", (plain, "plain"), ("Yes", "steered"), ("No", "steered")],
         "box_mode": ["noise", "knockout"],
     }
@@ -148,7 +163,8 @@ def test_the_code_gives_the_view_after_any_changes(explorer):
         for own, other in ((shown.plain, names["answers"].plain), (shown.steered, names["answers"].steered)):
             assert (own.text, own.p_yes) == (other.text, pytest.approx(other.p_yes, abs=1e-4))
         every = names["attention"]
-        assert_close(explorer.attention, every.mean((0, 1)) if explorer.all_heads else every[explorer.head])
+        heads = {"head": [explorer.head], "pointing": explorer.fit.look.heads, "all": product(range(3), range(4))}
+        assert_close(explorer.attention, torch.stack([every[head] for head in heads[explorer.attending]]).mean(0))
         if explorer.box:
             assert explorer.boxed.text == getattr(names["boxed"], "text", names["boxed"])
         if field := {"effect": "values", "pointing": "share", "steering": "effect"}.get(explorer.show):
@@ -246,11 +262,13 @@ def test_a_model_alone_a_fit_alone_and_a_fit_of_slices(model, ict, photo, photos
     alone = explore(model=model, photos=photo, prompt=PROMPT, max_new_tokens=1)
     assert alone.answers.steered.p_yes == hooked(model, photo, []) and "ict" not in alone.methods
     assert alone.heatmap.values.shape == (3, 4) and alone.hooks() == []
+    alone.show = "pointing"
+    assert_close(alone.heatmap.share, pointing_heads(model, sample_photos(), max_area=0.15, progress=False).share)
     with pytest.raises(InputError, match="has none"):
         alone.alpha = 1
 
     fit = explore(ict)
-    fit.top_k = 2
+    fit.top_k, fit.show = 2, "pointing"
     exec(fit.code().replace(".show()", ""), names := {"explorer": fit})
     assert names["shift"].digest == fit.shift().digest == ict.shift(top_k=2).digest
     for wrong in (lambda: fit.answers, lambda: explore(ict, photos=photo), explore):

@@ -4,7 +4,6 @@ import asyncio
 import http.client
 import re
 import socket
-import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +17,8 @@ from conftest import picture
 from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
-from ictlens import noised_inputs, word_attention
+from ictlens import ask, noised_inputs, word_attention
+from ictlens.methods.look_again.method import look_again
 from ictlens.viz.explorer.server import Server
 
 PROMPT = "Is there a cat in the image? Please answer yes or no."
@@ -26,9 +26,22 @@ HOSTILE = "<img src=x onerror=window.hit=1>"
 CELL = f"""
 import threading
 from ictlens import HookedLVLM, Method, explore
+from ictlens.core.answers import Answer, Checked
+from ictlens.engine import windows
+from ictlens.engine.watching import tell
+from ictlens.methods.look_again.method import look_again
 
 def held(z, hook):
     gate.acquire()
+
+def edits(scene, prompts, shifts, task):
+    draft = "a dog, a cat and a cup."
+    tell([*model.to_tokens(draft)[0].tolist(), *scene.path.vocabulary.ends][1:])
+    gate.acquire()
+    checks = [Checked("dog", 2, (0, 0, 0.5, 0.5)), Checked("cat", -2, (0.5, 0.5, 1, 1)), Checked("cup", 3)]
+    return {{(0, 0): Answer("a dog and a cup.", checks=tuple(checks), draft=draft)}}
+
+windows.cropped = lambda *arguments, crop=windows.cropped: gate.acquire() and crop(*arguments)
 
 gate, model = threading.Semaphore(0), HookedLVLM.from_pretrained(FOLDER, device="cpu")
 methods = ["ict", Method("held", [("blocks.0.attn.hook_z", held)])]
@@ -111,6 +124,12 @@ class Page:
     def marks(self, kind):
         return set(self.reaches()[f".maps .mark.{kind}"].evaluate_all("all => all.map((each) => each.ariaLabel)"))
 
+    def windows(self):
+        """Where the windows are drawn, in the pixels of a photo of 60 by 44."""
+        frame, boxes = self[".frame"].bounding_box(), [each.bounding_box() for each in self[".frame .window"].all()]
+        corners = [[(each["x"], each["y"]), (each["x"] + each["width"], each["y"] + each["height"])] for each in boxes]
+        return [((np.array(each) - (frame["x"], frame["y"])) * 60 / frame["width"]).flatten() for each in corners]
+
     @torch.no_grad()
     def shows(self, text, inputs=PROMPT, image=None, hooks=()):
         """Whether a P(yes) on screen is that of a plain hooked run, as far as its digits go."""
@@ -170,6 +189,40 @@ def a_reply_streams_and_says_that_it_was_cut(page):
     assert page.text(".plain .words") == page.model.generate(PROMPT, image=picture(0), max_new_tokens=8)
 
 
+def a_second_look_follows_the_first_answer_and_its_window_is_drawn(page):
+    first, final = (
+        ask(page.model, PROMPT, image=picture(0), steering=page.ict, method=look_again(page.ict, unsure)).steered
+        for unsure in (0, 1e9)
+    )
+    page.kernel("lens.method = look_again(lens.fit, 1e9)")
+    expect(page[".steered .note"]).to_have_text("This is the first answer. Looking again, in the window…")
+    assert page[".steered .p-yes"].text_content() == f"P(yes) {first.p_yes:.1%}" != f"P(yes) {final.p_yes:.1%}"
+    page.kernel("gate.release()")
+    assert page.text(".steered .p-yes") == f"P(yes) {final.p_yes:.1%}" and f"{first.p_yes:.1%}" in page.text(
+        ".steered .note"
+    )
+    assert np.allclose(page.windows(), [final.window], atol=0.5) and "second look" in page.text(".photo .legend")
+    page.kernel("gate.release()")
+    page["[name=method]"].select_option("look-again")
+    assert page.marks("points") == set(map(str, page.ict.look.heads)) and "looks again" in page.text(".meaning").lower()
+    page["[name=method]"].select_option("ict")
+    assert not page.reaches().windows()
+
+
+def a_checked_description_shows_what_was_taken_out(page):
+    page.kernel("lens.method = Method('edits', decoders=(edits,))")
+    expect(page[".steered .note"]).to_have_text("Checking the things that it named…")
+    page.kernel("gate.release()")
+    assert page.text(".steered .words") == "a dog88%, a cat12% and a cup95%."
+    assert "".join(page[".steered del"].all_text_contents()) == ", a cat"
+    assert page[".frame .window"].all_text_contents() == ["dog", "cat"]
+    page[".steered .word:has-text('cat')"].click()
+    expected = word_attention(page.model, PROMPT, image=picture(0), word="cat", reply="a dog, a cat and a cup.")
+    assert f"{np.mean([expected[head].sum() for head in page.ict.look.heads]):.1%} of that" in page.text(".looking")
+    assert np.allclose(page.windows(), [(30, 22, 60, 44)], atol=0.5)
+    assert "reply=answers.steered.draft.text" in page.kernel(value="lens.code()")
+
+
 def a_failure_is_shown_and_the_next_request_answers(page):
     page.kernel("lens.method = [('blocks.0.attn.hook_z', lambda z, hook: 1 / 0)]")
     assert "ZeroDivisionError" in page.reaches("failed")[".trouble"].text_content()
@@ -202,8 +255,9 @@ def moving_k_keeps_the_switched_heads(page):
     page.reaches()[f"[data-head={off}]"].first.click(modifiers=["Shift"])
     page[f"[data-head={on}]"].first.click()
     page["[name=steered]"].check()
-    for top_k in (12, 2):
-        page["[name=top_k-value]"].fill(str(top_k))
+    for typed, top_k in ((99, 12), (2, 2)):
+        page["[name=top_k-value]"].fill(str(typed))
+        expect(page["[name=top_k-value]"]).to_have_value(str(top_k))
         assert (page.marks("off"), page.marks("on")) == ({off}, {on})
         expected = set(map(str, page.ict.shift(top_k=top_k).heads)) - {off} | {on}
         assert set(page.kernel(value="list(map(str, lens.shift().heads))")) == expected == page.marks("steered") | {on}
@@ -236,7 +290,9 @@ def a_word_shows_where_it_looked(page):
         colour = "(it, [x, y]) => [...it.getContext('2d').getImageData(x * it.width, y * it.height, 1, 1).data]"
         red, _, blue, opacity = page["canvas"].evaluate(colour, [(x0 + x1) / 120, (y0 + y1) / 88])
         assert red > 250 and blue < 50 and opacity > 110  # the peak of the legend's scale
-    page["[name=all_heads][value=true]"].click()
+    page["[name=attending][value=pointing]"].click()
+    assert f"{np.mean([expected[head].sum() for head in page.ict.look.heads]):.1%} of that" in page.text(".looking")
+    page["[name=attending][value=all]"].click()
     assert f"{expected.sum(-1).mean():.1%} of that" in page.text(".looking") and "even spread" in page.text(".photo")
 
 
@@ -244,22 +300,22 @@ def a_box_shows_the_heads_that_carry_it(page):
     def drawn(format, values):
         found = page.reaches()["[data-head] title"].all_text_contents()
         numbers = [float(each.split()[1].replace("\N{MINUS SIGN}", "-").rstrip("%")) for each in found]
-        expected = np.array(page.kernel(value=f"lens.heatmap.{values}.flatten().tolist()")) * format
+        expected = np.array(page.kernel(value=f"lens.{values}.flatten().tolist()")) * format
         return np.allclose(numbers, expected, rtol=0.01, atol=1e-3 * abs(expected).max())
 
     page.drag(0.7, 0.75, 0.3, 0.25)
-    assert page.text(".heads h3") == "Heads that carry the box into the answer" and drawn(1, "values")
+    assert page.text(".heads h3") == "Heads that carry the box into the answer" and drawn(1, "heatmap.values")
     assert page.kernel(value="lens.box") == [18, 11, 42, 33]
     noised = noised_inputs(page.model, PROMPT, image=picture(0), boxes=[(18, 11, 42, 33)])
     assert page.shows(page.text(".boxed .p-yes"), noised)
     page["[value=knockout]"].click()
-    assert page.text(".heads h3") == "Heads that read the box for the answer" and drawn(1, "values")
+    assert page.text(".heads h3") == "Heads that read the box for the answer" and drawn(1, "heatmap.values")
     assert page.text(".boxed .p-yes") == f"P(yes) {page.kernel(value='lens.boxed.p_yes'):.1%}"
     assert page[".frame .hidden-token"].count() == page.model.positions(noised).under((18, 11, 42, 33)).sum()
-    page["[value=pointing]"].click()
-    assert page.text(".heads h3") == "Heads that look into the box" and drawn(100, "share")
+    page["[name=show][value=pointing]"].click()
+    assert page.text(".heads h3") == "Heads that look into the box" and drawn(100, "heatmap.share")
     page["[name=clear]"].click()
-    assert page.text(".heads h3") == "Heads that point at the named object" and drawn(100, "share")
+    assert page.text(".heads h3") == "Heads that point at the named object" and drawn(100, "fit.look.share")
     page["[value=accuracy]"].click()
     page["[name=level]"].select_option("Object level")
     page["[name=first]"].fill("1")
@@ -309,6 +365,8 @@ def test_in_jupyterlab(model, model_folder, ict, tab, tmp_path, subtests):
             a_change_takes_the_old_answer_away_at_once,
             after_a_burst_the_screen_the_hooks_and_the_code_agree,
             a_reply_streams_and_says_that_it_was_cut,
+            a_second_look_follows_the_first_answer_and_its_window_is_drawn,
+            a_checked_description_shows_what_was_taken_out,
             a_failure_is_shown_and_the_next_request_answers,
             a_phone_photo_uploads,
             moving_k_keeps_the_switched_heads,
@@ -317,7 +375,7 @@ def test_in_jupyterlab(model, model_folder, ict, tab, tmp_path, subtests):
             it_is_legible_in_both_themes_and_when_narrow,
             a_dead_kernel_is_a_failure_and_shows_no_answer,
         ):
-            kernel("lens._session.change(start)")
+            kernel("lens._session.change(start); gate = threading.Semaphore(0)")
             with subtests.test(check.__name__):
                 check(page.reaches())
     assert not [error for error in tab.errors if "ictlens" in str(getattr(error, "stack", "")) or "blob:" in str(error)]
@@ -392,5 +450,3 @@ def test_the_command_refuses_bad_input_before_it_loads_a_model(cli, tmp_path, mo
     assert "unknown method" in cli("explore", "--method", "nonesuch", status=2)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "cannot listen" in cli("explore", "--port", taken.getsockname()[1], status=2)
-    monkeypatch.setitem(sys.modules, "tornado", None)
-    assert "--extra explore" in cli("explore", status=2)

@@ -49,6 +49,10 @@ def steered_heads(fit: ICT, top_k: int, switched: Mapping[str, bool]) -> list[li
     return [sorted(head for head, on in level.items() if on) for level in levels]
 
 
-def heads_read(fit: ICT, name: str) -> list[Head]:
-    """The heads that a method of this fit reads, without steering them."""
-    return fit.plus.reads if fit.plus and "ict-plus" in name.split("+") else []
+def heads_used(fit: ICT, name: str) -> dict[str, list[Head]]:
+    """The heads whose outputs a method of this fit has to `read`, and those whose attention `points` it to a window."""
+    parts = name.split("+")
+    return {
+        "read": fit.plus.reads if fit.plus and "ict-plus" in parts else [],
+        "points": fit.look.heads if fit.look and "look-again" in parts else [],
+    }

@@ -13,7 +13,7 @@ from ictlens.core.interventions import Intervention
 from ictlens.core.provenance import Provenance
 from ictlens.engine.decoder import Decoder, Replies, Request, decode, encodes
 from ictlens.engine.stepwise import Stepwise
-from ictlens.engine.watching import WATCHER
+from ictlens.engine.watching import WATCHER, tell_first
 from ictlens.engine.windows import as_window, ask_in_windows
 from ictlens.methods.look_again.pointer import Look, places
 from ictlens.methods.look_again.weighing import Weighing
@@ -119,7 +119,9 @@ class LookAgain:
             [each for each, margin in own.items() if each.always or self._weighing(each).is_unsure(margin)]
             for own in first
         ]
+        self._tell(first, [{}] * len(first))
         windows = self.windows(list(zip(shown, unsure, strict=True)))
+        self._tell(first, windows)
         second = self.margins(list(zip(shown, windows, strict=True)))
         return [
             {
@@ -150,6 +152,13 @@ class LookAgain:
             {each: answer.margin or 0.0 for each, answer in zip(own, found, strict=True)}
             for (_, own), found in zip(asked, answers, strict=True)
         ]
+
+    def _tell(self, first: Sequence[dict[Inquiry, float]], windows: Sequence[dict[Inquiry, Window | None]]) -> None:
+        """Show the first answers to questions of presence, which need not wait for the second look."""
+        for own, where in zip(first, windows, strict=True):
+            for each in (each for each in own if not each.always):
+                verdict = Checked(each.name, self._weighing(each).log_odds(own[each]), where.get(each))
+                tell_first(_answer("", None, [verdict]))
 
     def _anywhere(self, scene: Scene, names: Sequence[str]) -> list[Window]:
         draws = (random.Random(seed_from(scene.digest, name, self.seed)) for name in names)

@@ -26,6 +26,8 @@ class NamedObject:
     start: int
     end: int
     confidence: float
+    window: Box | None = None
+    """The part of the photo in which it was looked for again, in pixels."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Said:
     """The objects that it names, with `ict-plus`'s confidence that each is there."""
     window: Box | None = None
     """The part of the photo that was looked at again for a yes or no, in pixels."""
+    draft: Said | None = None
+    """What the model first wrote, if doubted things were then taken out."""
 
     def __str__(self) -> str:
         text = self.text

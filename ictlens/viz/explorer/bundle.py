@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 PAGE = Path(__file__).with_name("page")
-_MODULES = ("dom", "link", "photo", "asking", "heads", "panel", "explorer")  # each imports only from those before it
+_MODULES = ("dom", "link", "asking", "photo", "heads", "panel", "explorer")  # each imports only from those before it
 
 
 def script() -> str:

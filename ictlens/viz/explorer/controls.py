@@ -24,7 +24,7 @@ class Word(NamedTuple):
 
 @dataclass(frozen=True)
 class Controls:
-    """docs/exploring.md says what each one does."""
+    """docs/explorer.md says what each one does."""
 
     photo: str = ""
     prompt: str = ""
@@ -35,7 +35,7 @@ class Controls:
     top_k: int = 1
     switched: frozendict[str, bool] = frozendict()
     head: Head = Head(0, 0)  # noqa: RUF009
-    all_heads: bool = False
+    attending: str = "head"
     word: Word | None = None
     box: tuple[int, ...] | None = None
     box_mode: BoxMode = "noise"
@@ -50,7 +50,7 @@ class Limits:
     """The values that one explorer's controls can take."""
 
     choices: Mapping[str, Any]
-    """The names that `photo`, `method` and `show` may have. The first two grow."""
+    """The names that `photo`, `method`, `show` and `attending` may have. The first two grow."""
     heads: tuple[int, int]
     """The layers and heads that can be selected."""
     fitted: tuple[int, int] | None
@@ -62,7 +62,7 @@ class Limits:
             raise InputError(f"{name} steers with a fit, and this explorer has none")
         layers, heads = self.fitted or self.heads
         match name, value:
-            case "photo" | "method" | "show", _:
+            case "photo" | "method" | "show" | "attending", _:
                 if not (isinstance(value, str) and value in self.choices[name]):
                     raise InputError(f"{name}={value!r}; choose from {list(self.choices[name])[:20]}")
                 return value
@@ -78,8 +78,6 @@ class Limits:
                 return frozendict({str(Head.within(head, (layers, heads))): on for head, on in value.items()})
             case "head", _:
                 return Head.within(value, self.heads)
-            case "all_heads", bool():
-                return value
             case "word" | "box", None:
                 return None
             case "word", str():
@@ -101,7 +99,6 @@ class Limits:
             "beta": "a finite number",
             "top_k": f"a whole number from 1 to {layers * heads}",
             "switched": 'heads and whether each is on, as in {"L1H2": False}',
-            "all_heads": "True or False",
             "word": 'a word of the prompt, ("cup", "plain") or ("cup", "steered") for one of a reply, or None',
             "box": "x0, y0, x1, y1 in the photo's pixels, or None",
         }

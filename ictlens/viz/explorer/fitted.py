@@ -1,5 +1,6 @@
 """The steps that need no model: the marked heads, one head's panel, and a fit's own heatmaps."""
 
+from dataclasses import replace
 from operator import lt
 from typing import Any
 
@@ -7,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ictlens.core.shift import Shift
-from ictlens.methods.ict.dials import ADJUSTABLE, heads_read, steered_heads
+from ictlens.methods.ict.dials import ADJUSTABLE, heads_used, steered_heads
 from ictlens.methods.ict.levels import LEVELS
 from ictlens.viz.explorer.parts import Made, Reading
 from ictlens.viz.explorer.subject import Subject
@@ -33,8 +34,8 @@ def marks(subject: Subject, now: Reading) -> Made:
         levels = steered_heads(fit, now.top_k, now.switched)
     else:
         levels = [shift.heads if isinstance(shift, Shift) and not shift.precedes_tokens else []] * 2
-    read = heads_read(fit, now.method) if fit else []
-    return Made({"steered": [list(map(str, heads)) for heads in levels], "read": list(map(str, read))})
+    used = {role: list(map(str, heads)) for role, heads in (heads_used(fit, now.method) if fit else {}).items()}
+    return Made({"steered": [list(map(str, heads)) for heads in levels], **used})
 
 
 def panel(subject: Subject, now: Reading) -> Made:
@@ -59,6 +60,9 @@ def panel(subject: Subject, now: Reading) -> Made:
 
 def heatmap(subject: Subject, now: Reading) -> Made:
     """The chosen heatmap, if it is one of the fit's own."""
-    if subject.fit is None or now.show not in SHOWN:
+    if subject.fit is None or not (now.show in SHOWN or (now.show == "pointing" and subject.pointers and not now.box)):
         return Made()
-    return Made(drawn(fit_grid(subject.fit, now.show)), f'viz.head_heatmap(fit, show="{now.show}").show()')
+    grid, code = fit_grid(subject.fit, now.show), f'viz.head_heatmap(fit, show="{now.show}").show()'
+    if now.show == "pointing" and subject.live:
+        grid = replace(grid, notes=[*grid.notes, "drag a box to ask about this photo"])
+    return Made(drawn(grid), code)

@@ -23,6 +23,7 @@ from ictlens.engine.example import Example
 from ictlens.engine.noise import noised_inputs
 from ictlens.engine.scene import Scene
 from ictlens.evaluation.attention import Place, attention_at, count_word
+from ictlens.methods.method import GREEDY
 from ictlens.models.inputs import Inputs
 from ictlens.models.spelling import words_in
 from ictlens.viz.explorer.fitted import drawn
@@ -49,7 +50,8 @@ class Looking:
         """The chosen word; or the prompt's last token, if there is none or its text has it no longer."""
         if (word := now.word) is None:
             return Place()
-        reply = None if word.of == "prompt" else now.part(word.of).result.text
+        said = None if word.of == "prompt" else now.part(word.of).result
+        reply = said and (said.draft or said).text  # which is what the model wrote
         found = word.occurrence < count_word(word.text, now.prompt if reply is None else reply)
         return Place(word.text, word.occurrence, reply) if found else Place()
 
@@ -62,10 +64,13 @@ class Looking:
             options = {"word": quoted(place.word)} | ({"occurrence": place.occurrence} if place.occurrence else {})
             where = f"from “{place.word}” in the prompt"
         if place.reply:
-            options["reply"], where = f"answers.{now.word.of}.text", f"as the plain model wrote “{place.word}”"
+            options["reply"] = f"answers.{now.word.of}{'.draft' * bool(now.part(now.word.of).result.draft)}.text"
+            where = f"as the plain model wrote “{place.word}”"
         if place.reply and now.word.of == "steered":
             method, key = subject.method(now), (now.method, subject.dials(now))
             options, where = options | with_fit(subject, method="method"), f"as {now.method} wrote “{place.word}”"
+            if method.decoders != GREEDY:
+                where = f"for {now.method}'s “{place.word}”, in a pass on the photo as it is"
         weights = self._live.kept(
             ("attention", now.photo, prompt, place, key),
             lambda: attention_at(scene, prompt, place, method),
@@ -74,10 +79,14 @@ class Looking:
         return weights, where, f"attention = {call('word_attention', **options)}  # [layer, head, image token]"
 
     def attention(self, now: Reading) -> Made:
-        """Where the selected head looks, or all heads on average."""
+        """Where the selected head looks; or on average those that point, or all."""
         every, where, code = self._weights(now)
         weights, who, which = every.mean((0, 1)), "all heads looked", "attention.mean((0, 1))"
-        if not now.all_heads:
+        if now.attending == "pointing":
+            weights = torch.stack([every[head] for head in self._subject.pointers]).mean(0)
+            who = f"the {len(self._subject.pointers)} heads that point best looked"
+            which = "sum(attention[head] for head in fit.look.heads) / len(fit.look.heads)"
+        elif now.attending == "head":
             head = Head.within(now.head, every.shape[:2])
             weights, who, which = every[head], f"{head} looked", f"attention[{head.layer}, {head.head}]"
         at = self._model.positions(self._inputs(now))
@@ -93,7 +102,7 @@ class Looking:
     def heatmap(self, now: Reading) -> Made:
         """The chosen heatmap, if it needs the model."""
         step = {"effect": self._effect, "pointing": self._pointing, "steering": self._steering}.get(now.show)
-        if step is None:
+        if step is None or now.part("fitted").made.value:
             return Made()
         grid, code, result = step(now)
         return Made(drawn(grid), f"{code}\nviz.head_heatmap(heads).show()", result)

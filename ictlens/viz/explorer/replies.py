@@ -1,7 +1,7 @@
 """The steps that show the photo and write the replies: plain, under the method, and with the box taken away."""
 
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,15 +14,15 @@ from ictlens.core.answers import Answer, Task
 from ictlens.core.images import data_uri, shrunk
 from ictlens.engine.example import Example
 from ictlens.engine.scene import Scene
-from ictlens.engine.watching import WATCHER
-from ictlens.evaluation.ask import replies
+from ictlens.engine.watching import FIRST_ANSWERS, WATCHER
+from ictlens.evaluation.ask import Answers, as_said, replies
 from ictlens.methods.method import Method
-from ictlens.methods.plus.objects import Said, probability
-from ictlens.models.spelling import words_in
+from ictlens.methods.plus.objects import Said
 from ictlens.viz.explorer.live import Live
 from ictlens.viz.explorer.parts import Made, Reading
 from ictlens.viz.explorer.script import call, method_code, with_fit
 from ictlens.viz.explorer.subject import PLAIN, Subject
+from ictlens.viz.explorer.texts import pieces, shown
 
 _PICTURE_SIDE = 960
 _KNOCKED_OUT = """\
@@ -46,7 +46,7 @@ class Replies:
 
     def words(self, now: Reading) -> Made:
         """The prompt, in words that can be clicked."""
-        return Made(_pieces(Said(now.prompt[:2000])))
+        return Made(pieces(Said(now.prompt[:2000])))
 
     def picture(self, now: Reading) -> Made:
         if (scene := self.scene(now)) not in self._pictures:
@@ -63,6 +63,14 @@ class Replies:
         if now.method == PLAIN:
             return Made(None, code, now.part("plain").result)
         return self._reply(now, self.scene(now), self._subject.method(now))._replace(code=code)
+
+    def both(self, now: Reading) -> Made:
+        """The two replies as `ask` gives them: a thing that the method checked has that confidence in both."""
+        plain, steered = now.part("plain").result, now.part("steered").result
+        sure = {each.word: each.confidence for each in (steered.draft or steered).objects}
+        things = (replace(each, confidence=sure.get(each.word, each.confidence)) for each in plain.objects)
+        plain = replace(plain, objects=tuple(things))
+        return Made(pieces(plain), result=Answers(plain, steered, now.method))
 
     def boxed(self, now: Reading) -> Made:
         """The plain reply with noise on the box, or with the box's tokens hidden from all the text."""
@@ -90,36 +98,26 @@ class Replies:
     def _reply(self, now: Reading, scene: Scene, method: Method) -> Made:
         """A reply as `ask` gives it, shown as it grows."""
         prompt, task, vocabulary = now.prompt, Task(now.max_new_tokens), scene.path.vocabulary
-        written: list[int] = []
+        so_far: dict[str, Any] = {}
+
+        def show(answer: Answer, **stage: Any) -> None:
+            said = as_said(method.finish(answer), scene)
+            so_far["first"] = said.p_yes if "again" in stage else None
+            now.progress(shown(said) | stage)
+            self._live.require_same_weights(now.request)  # it takes as long as a pass, so the first word goes ahead
 
         def watch(tokens: Sequence[int], margin: float | None) -> None:
-            written[:] = tokens
-            answer = method.finish(Answer(vocabulary.reply(tokens), margin))
-            now.progress(_shown(Said(answer.text, None if answer.margin is None else probability(answer.margin))))
-            self._live.require_same_weights(now.request)  # it takes as long as a pass, so the first word goes ahead
+            ended, full = tokens[-1] in vocabulary.ends, len(tokens) >= task.max_new_tokens
+            so_far["cut"] = full and not ended
+            show(Answer(vocabulary.reply(tokens), margin), checking=(ended or full) and margin is None)
 
         scene.path.suffix(prompt)  # refuses a prompt that is too long before the photo is encoded
         scene.path.require_no_hooks()
         now.progress()
-        with WATCHER.set(watch):
+        with WATCHER.set(watch), FIRST_ANSWERS.set(partial(show, again=True)):
             (said,) = replies(scene, prompt, [method], self._live.judge, task)
         self._live.require_same_weights(now.request)
-        cut = len(written) >= task.max_new_tokens and written[-1] not in vocabulary.ends
         replaced = method.yes_bias is not None and said.p_yes is not None  # by a bare yes or no
-        return Made(_shown(said) | {"cut": cut and not replaced}, result=said)
-
-
-def _shown(said: Said) -> dict[str, Any]:
-    return {"pieces": _pieces(said), "p_yes": said.p_yes, "window": list(getattr(said, "window", None) or ()) or None}
-
-
-def _pieces(said: Said) -> list[dict[str, Any]]:
-    """A text cut into words and what lies between. A word has its `occurrence`, and an object how `sure` it is."""
-    text, pieces, seen, at = said.text, list[dict[str, Any]](), Counter[str](), 0
-    sure = {each.end: each.confidence for each in said.objects}
-    for start, end in words_in(text):
-        word = text[start:end]
-        pieces += [{"text": text[at:start]}, {"text": word, "occurrence": seen[word.lower()], "sure": sure.get(end)}]
-        seen[word.lower()] += 1
-        at = end
-    return [piece for piece in (*pieces, {"text": text[at:]}) if piece["text"]]
+        return Made(
+            shown(said) | {"cut": so_far.get("cut") and not replaced, "first": so_far.get("first")}, result=said
+        )

@@ -12,10 +12,11 @@ from ictlens.core.image_files import images_in
 from ictlens.core.images import ImageLike, open_image
 from ictlens.data.samples import sample_photos
 from ictlens.evaluation.controls import is_cross_fitted
-from ictlens.methods.choosing import resolve
+from ictlens.methods.choosing import learned, resolve
 from ictlens.methods.ict.dials import ADJUSTABLE, Dials
 from ictlens.methods.method import Method
-from ictlens.methods.registry import names
+from ictlens.methods.registry import named, names
+from ictlens.methods.tiled import has_tiles_to_add
 from ictlens.viz.explorer.controls import Limits
 from ictlens.viz.explorer.uploads import Upload
 from ictlens.viz.grids import SHOWN
@@ -47,27 +48,38 @@ class Subject:
         """What the user gave for each method: its name, or the object itself."""
         for each in given:
             self.offer(each)
-        for name in (ADJUSTABLE[0] if self.fit else PLAIN, *names()):
+        first = [ADJUSTABLE[0], *learned(self.fit)] if self.fit else [PLAIN]
+        for name in (*first, *sorted(names(), key=PLAIN.__eq__)):
             with suppress(InputError):  # it needs a fit, or a part that this one lacks
-                self.offer(name)
+                if self._suits(named(name, steering=self.fit, seed=0)):
+                    self.offer(name)
 
         sizes: list[Any] = [tuple(self.fit.image.accuracy.shape)] if self.fit else []
         fitted = next(iter(sizes), None)
         sizes += [self.live.model.cfg.shape[:2]] if self.live else []
         self.of_heads = self.fit is None or self.fit.origin.recipe.site == "z"
         """False if the fit's "heads" are slices of a wider activation."""
-        shows = [*SHOWN[:1] * bool(self.fit), *("effect", "pointing") * bool(self.live)]
+        self.pointers = self.fit.look.heads if self.fit and self.fit.look and self.of_heads and not transfer else []
+        """The heads of this model that the fit found to point at named objects, best first."""
+        shows = [*SHOWN[:1] * bool(self.fit), *["effect"] * bool(self.live)]
+        shows += ["pointing"] * bool(self.live or self.pointers)
         shows += [*["steering"] * bool(self.live and self.of_heads), *SHOWN[1:]] if self.fit else []
-        self.limits = Limits({"photo": self.photos, "method": self.methods, "show": shows}, max(sizes), fitted)
+        attending = [*["pointing"] * bool(self.pointers), "head", "all"]
+        choices = {"photo": self.photos, "method": self.methods, "show": shows, "attending": attending}
+        self.limits = Limits(choices, max(sizes), fitted)
+
+    def _suits(self, method: Method) -> bool:
+        tiles = getattr(method.decoders[0], "replaces_photo", False)
+        return not tiles or (self.live is not None and has_tiles_to_add(self.live.path))
 
     def defaults(self) -> dict[str, Any]:
         """Where the controls start."""
         start = {name: next(iter(each)) for name, each in self.limits.choices.items() if each}
         start |= _ABOUT_THE_SAMPLE if start.get("photo") == "coffee" else {"prompt": "Describe the image."}
         if self.fit:
-            setting, best = self.fit.setting, self.fit.object.top_heads(1)[0]
+            setting, best = self.fit.setting, ((self.live and self.pointers) or self.fit.object.top_heads(1))[0]
             return start | {"alpha": setting.alpha, "beta": setting.beta, "top_k": setting.top_k, "head": best}
-        return start | {"all_heads": True}
+        return start | {"attending": "all"}
 
     def offer(self, given: Any) -> str:
         """Add a method to the list, and give its name there. One that was changed gets a new name."""

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from ictlens.core.templating import method_in_words
 from ictlens.methods.ict.dials import ADJUSTABLE
 from ictlens.viz.explorer import fitted
 from ictlens.viz.explorer.parts import Step
@@ -32,6 +33,7 @@ class View:
                 "picture": replies.picture,
                 "plain": replies.plain,
                 "steered": replies.steered,
+                "both": replies.both,
                 "boxed": replies.boxed,
                 "attention": looking.attention,
                 "map": looking.heatmap,
@@ -50,6 +52,7 @@ class View:
             "live": live is not None,
             "parts": self.names,
             "choices": {name: list(each) for name, each in subject.limits.choices.items()},
+            "meanings": {name: method_in_words(name) for name in subject.methods},
             "heads": list(subject.limits.heads),
             "fitted": fit and list(fit.image.accuracy.shape),
             "of_heads": subject.of_heads,

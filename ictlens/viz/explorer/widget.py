@@ -84,8 +84,7 @@ class Explorer(anywidget.AnyWidget):
     @property
     def answers(self) -> Answers:
         """The two replies, as `ask` gives them. It waits until they are written, and raises what went wrong."""
-        parts = self._settled()
-        return Answers(parts["plain"].result, parts["steered"].result, parts["steered"].read["method"])
+        return self._settled()["both"].result
 
     @property
     def boxed(self) -> Said | None:

@@ -1,21 +1,25 @@
 // The prompt, the method with its sliders, and the replies.
 
-import { button, fill, h, labelled, menu, onChange, percent, same, say } from "./dom.js";
+import { button, fill, h, labelled, menu, onChange, percent, same, say, sentence } from "./dom.js";
+
+/** Whether a piece of the prompt or of a reply is the word that was clicked. */
+export function isChosen(link, of, { text, occurrence }) {
+  const word = link.controls.word;
+  return !!word && same([word[0].toLowerCase(), word[1], word[2]], [text.toLowerCase(), of, occurrence]);
+}
 
 /** A text whose words can be clicked. Words that stay are kept, so that a click is not lost while a reply grows. */
 function wordsOf(link, of) {
   const node = h("p", { class: "words", dir: "auto" });
   let shown = [];
-  const isChosen = ({ text, occurrence }) => {
-    const word = link.controls.word;
-    return !!word && same([word[0].toLowerCase(), word[1], word[2]], [text.toLowerCase(), of, occurrence]);
-  };
+  const chosen = (each) => isChosen(link, of, each);
 
   function piece(each) {
-    if (each.occurrence === undefined) return h("span", {}, each.text);
-    const choose = () => link.set({ word: isChosen(each) ? null : [each.text, of, each.occurrence] });
-    const sure = each.sure !== null && h("sup", {}, percent(each.sure, 0));
-    return h("button", { type: "button", class: "word", onclick: choose }, each.text, sure);
+    const text = each.removed ? h("del", {}, each.text) : each.text;
+    if (each.occurrence === undefined) return h("span", {}, text);
+    const choose = () => link.set({ word: chosen(each) ? null : [each.text, of, each.occurrence] });
+    const sure = "sure" in each && h("sup", {}, percent(each.sure, 0));
+    return h("button", { type: "button", class: "word", onclick: choose }, text, sure);
   }
 
   function update(pieces) {
@@ -24,9 +28,21 @@ function wordsOf(link, of) {
     while (node.childNodes.length > kept) node.lastChild.remove();
     node.append(...pieces.slice(kept).map(piece));
     shown = pieces;
-    pieces.forEach((each, at) => each.occurrence !== undefined && (node.childNodes[at].ariaPressed = isChosen(each)));
+    pieces.forEach((each, at) => each.occurrence !== undefined && (node.childNodes[at].ariaPressed = chosen(each)));
   }
   return { node, update };
+}
+
+/** What to say under a reply about how far it has come. */
+function stageOf(state, reply) {
+  const looked = reply?.windows.length > 0;
+  if (state === "failed") return reply ? "The reply broke off." : "No answer.";
+  if (!reply) return state === "working" ? "Working…" : "";
+  if (reply.again) return `This is the first answer.${looked ? " Looking again, in the window…" : ""}`;
+  if (reply.checking) return "Checking the things that it named…";
+  if (state === "done" && !reply.pieces.length) return "The reply is empty.";
+  if (typeof reply.first !== "number") return "";
+  return looked ? `At first, P(yes) was ${percent(reply.first)}. Then it looked again, in the window.` : "It was sure at once, and did not look again.";
 }
 
 function replyCard(link, name) {
@@ -37,14 +53,13 @@ function replyCard(link, name) {
   const longer = () => link.set({ max_new_tokens: 2 * link.controls.max_new_tokens });
   let height = 0;
 
-  const showNote = onChange((state, begun, empty, cut, sure, again) =>
+  const showNote = onChange((stage, cut, sure, edited) =>
     fill(
       note,
-      state === "working" && (again ? "That is the first answer. Looking again…" : !begun && "Working…"),
-      state === "failed" && (begun ? "The reply broke off." : "No answer."),
-      state === "done" && empty && "The reply is empty.",
-      cut && [`Cut at ${cut} tokens. `, button("longer", "Write more", longer)],
-      sure && h("div", {}, "Raised: how likely it is that the object is there."),
+      stage && h("div", {}, stage),
+      cut && h("div", {}, `Cut at ${cut} tokens. `, button("longer", "Write more", longer)),
+      sure && h("div", {}, "Raised: the chance that the thing is there."),
+      edited && h("div", {}, "Struck through: written, doubted and taken out."),
     ),
   );
 
@@ -56,32 +71,37 @@ function replyCard(link, name) {
     node.dataset.state = state;
     node.ariaBusy = state === "working";
     say(title, heading || "");
-    const [pieces, yes] = [reply?.pieces ?? [], reply?.p_yes ?? null];
+    const [pieces, yes] = [(name === "plain" && link.value("both")) || (reply?.pieces ?? []), reply?.p_yes ?? null];
     words.update(name === "boxed" ? pieces.map(({ text }) => ({ text })) : pieces);
     meter.hidden = yes === null;
     level.style.width = percent(yes ?? 0);
     say(chance, yes === null ? "" : `P(yes) ${percent(yes)}`);
-    const sure = name !== "boxed" && pieces.some((each) => typeof each.sure === "number");
-    showNote(state, !!reply, !pieces.length, !!reply?.cut && link.controls.max_new_tokens, sure, !!reply?.again);
+    const sure = name !== "boxed" && pieces.some((each) => "sure" in each);
+    showNote(stageOf(state, reply), !!reply?.cut && link.controls.max_new_tokens, sure, pieces.some((each) => each.removed));
   }
   return { node, update };
 }
 
-function slider(link, name, symbol, meaning, limit, step) {
-  const set = (input) => input.value !== "" && link.set({ [name]: +input.value });
+function slider(link, name, symbol, meaning, reach, step) {
+  const most = name === "top_k" && link.about.fitted[0] * link.about.fitted[1];
+  let limit = reach;
   const about = { "aria-label": `${symbol}, ${meaning}` };
-  const range = h("input", { ...about, type: "range", name, step, oninput: () => set(range) });
-  const number = h("input", { ...about, type: "number", name: `${name}-value`, step: "any" });
+  const range = h("input", { ...about, type: "range", name, step, oninput: () => link.set({ [name]: +range.value }) });
+  const number = h("input", { ...about, type: "number", name: `${name}-value`, step: "any", required: "" });
   // A number counts as soon as it is typed, or the answer would stand beside one that it was not made for.
-  number.addEventListener("input", () => number.validity.valid && set(number));
+  number.addEventListener("input", () => {
+    if (most && number.value && !number.validity.valid) number.value = Math.min(most, Math.max(1, Math.round(number.value)));
+    limit = reach;
+    if (number.validity.valid) link.set({ [name]: +number.value });
+  });
   number.addEventListener("blur", () => (number.value = link.controls[name]));
-  if (name === "top_k") Object.assign(number, { step: 1, min: 1, max: link.about.fitted[0] * link.about.fitted[1] });
+  if (most) Object.assign(number, { step: 1, min: 1, max: most });
   const showNumber = onChange((value) => (number.value === "" || +number.value !== value) && (number.value = value));
 
   function update() {
     const value = link.controls[name];
     limit = Math.max(limit, Math.ceil(Math.abs(value) / step - 1e-9) * step);
-    Object.assign(range, { min: name === "top_k" ? 1 : -limit.toPrecision(6), max: +limit.toPrecision(6), value });
+    Object.assign(range, { min: most ? 1 : -limit.toPrecision(6), max: +limit.toPrecision(6), value });
     showNumber(value);
   }
   const label = h("span", {}, h("b", {}, symbol), h("span", { class: "muted" }, ` ${meaning}`));
@@ -103,13 +123,17 @@ function methodControls(link) {
         slider(link, "top_k", "K", "top heads", Math.ceil((fitted[0] * fitted[1]) / 4), 1),
       ];
   const dials = h("div", { class: "dials" }, sliders.map(({ node }) => node));
+  const meaning = h("p", { class: "muted meaning" });
 
   function update() {
     for (const each of [methods, ...sliders]) each.update();
     dials.hidden = !isAdjustable(link);
+    const { method } = link.controls;
+    const words = method !== "plain" && link.about.meanings[method];
+    say(meaning, words ? sentence(words) : "");
   }
-  const label = link.about.live ? "Beside plain" : "Method";
-  return { node: h("div", { class: "method" }, labelled(label, methods.node), dials), update };
+  const label = link.about.live ? "Compare with" : "Method";
+  return { node: h("div", { class: "method" }, labelled(label, methods.node), meaning, dials), update };
 }
 
 export function askingCard(link) {

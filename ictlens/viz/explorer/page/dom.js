@@ -40,6 +40,7 @@ export function onChange(draw) {
 }
 
 export const percent = (value, digits = 1) => `${(100 * value).toFixed(digits)}%`;
+export const sentence = (words) => `${words[0].toUpperCase()}${words.slice(1)}.`;
 export const headName = ([layer, head]) => `L${layer}H${head}`;
 export const labelled = (text, ...controls) => h("label", {}, h("span", {}, text), controls);
 export const button = (name, text, onclick) => h("button", { type: "button", name, onclick }, text);

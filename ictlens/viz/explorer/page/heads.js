@@ -1,6 +1,6 @@
 // The heatmap of heads.
 
-import { button, fill, h, headName, keyed, labelled, onChange, percent, say, segments } from "./dom.js";
+import { button, fill, h, headName, keyed, labelled, onChange, percent, say, segments, sentence } from "./dom.js";
 import { isAdjustable } from "./asking.js";
 
 export const LEVELS = ["Image level", "Object level"];
@@ -12,7 +12,6 @@ const MEASURES = {
   shift: "Shift size",
   agreement: "Agreement",
 };
-const OF_THE_FIT = ["accuracy", "shift", "agreement"];
 const ARROWS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 const AXIS = 34; // pixels for the layers' numbers
 
@@ -108,7 +107,7 @@ export function headsCard(link) {
     const name = event.target.dataset?.head;
     if (!name) return;
     if (event.shiftKey) switchHead(link, headOf(name));
-    link.set({ head: headOf(name), all_heads: false });
+    link.set({ head: headOf(name), attending: "head" });
   }
 
   function key(event) {
@@ -118,7 +117,7 @@ export function headsCard(link) {
     event.preventDefault();
     if (!next) switchHead(link, head);
     else if (next.every((each, axis) => 0 <= each && each < link.about.heads[axis]))
-      link.set({ head: next, all_heads: false });
+      link.set({ head: next, attending: "head" });
   }
 
   const showGrid = onChange((grid, message, only, first, last, width) => {
@@ -130,7 +129,7 @@ export function headsCard(link) {
     const stops = grid?.colours.map(([stop, each]) => `${each} ${100 * stop}%`);
     const bar = grid && h("i", { class: "ramp", style: `background:linear-gradient(to right,${stops})` });
     fill(scale, grid && [keyed([shown(grid, grid.low), bar], shown(grid, grid.high)), h("span", {}, grid.unit)]);
-    say(notes, grid?.notes.map((note) => `${note[0].toUpperCase()}${note.slice(1)}.`).join(" ") ?? "");
+    say(notes, grid?.notes.map(sentence).join(" ") ?? "");
     levelLabel.hidden = Object.keys(grid?.panels ?? {}).length < 2;
   });
 
@@ -158,14 +157,14 @@ export function headsCard(link) {
       legend,
       panels.length > 0 && keyed(sampleOf(frame), "selected"),
       Object.keys(MARKS).map((kind) => used.has(kind) && keyed(sampleOf(mark(kind, 7, 7)), MEANINGS[kind])),
-      panels.length > 0 && isAdjustable(link) && h("span", {}, "Shift-click switches a head."),
+      panels.length > 0 && h("span", {}, `Click a head to select it${isAdjustable(link) ? "; shift-click to switch it" : ""}.`),
     );
   }
   const redrawMarks = onChange((_, ...rest) => showMarks(...rest));
 
   function update() {
     const { show, head, switched } = link.controls;
-    const name = OF_THE_FIT.includes(show) ? "fitted" : "map";
+    const name = link.about.live && link.stateOf("fitted") === "done" && !link.value("fitted") ? "map" : "fitted";
     const [grid, state] = [link.value(name), link.stateOf(name)];
     const depth = Object.values(grid?.panels ?? {})[0]?.length ?? layers;
     const typed = bounds.map(({ value }, end) => (value === "" ? end * depth : Math.round(value)));

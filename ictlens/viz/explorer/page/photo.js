@@ -1,12 +1,14 @@
 // The photo, with a head's attention, the dragged box and the window of a second look on it.
 
 import { button, fill, h, keyed, labelled, menu, onChange, percent, say, segments } from "./dom.js";
+import { isChosen } from "./asking.js";
 
+const ATTENDING = { head: "Selected head", pointing: "Pointing heads", all: "All" };
 const SHORTEST_DRAG = 6; // pixels on screen
 
 /** Dark where there is no attention, clear in between, and yellow at the peak. `level` runs from 0 to 1. */
 function veil(level) {
-  return level < 0.4 ? `rgb(6 10 30 / ${0.55 * (1 - level / 0.4)})` : `rgb(255 226 40 / ${0.75 * (level - 0.4)})`;
+  return level < 0.4 ? `rgb(6 10 30 / ${0.45 * (1 - level / 0.4)})` : `rgb(255 226 40 / ${0.75 * (level - 0.4)})`;
 }
 
 function paint(canvas, density) {
@@ -20,11 +22,18 @@ function paint(canvas, density) {
   );
 }
 
-function rectangle(kind, [x0, y0, x1, y1], [width, height]) {
+function rectangle(kind, [x0, y0, x1, y1], [width, height], label) {
   const [left, top, wide, high] = [x0 / width, y0 / height, (x1 - x0) / width, (y1 - y0) / height].map((share) =>
     percent(share, 3),
   );
-  return h("div", { class: kind, style: `left:${left};top:${top};width:${wide};height:${high}` });
+  return h("div", { class: kind, style: `left:${left};top:${top};width:${wide};height:${high}` }, label && h("span", {}, label));
+}
+
+/** The windows of the method's second looks; or only that of the clicked word, if it has one. */
+function windowsOf(link) {
+  const reply = link.value("steered");
+  const own = reply?.pieces.find((each) => each.window && isChosen(link, "steered", each));
+  return own ? [{ box: own.window, names: [own.text] }] : (reply?.windows ?? []);
 }
 
 export function photoCard(link) {
@@ -35,10 +44,7 @@ export function photoCard(link) {
   const photos = menu(link, "photo");
   const picker = h("input", { type: "file", accept: "image/*,.heic,.heif", hidden: "", onchange: picked });
   const overlay = h("input", { type: "checkbox", name: "overlay", checked: "", onchange: update });
-  const who = segments(link, "all_heads", "Whose attention", [
-    [false, "Selected head"],
-    [true, "All heads"],
-  ]);
+  const who = segments(link, "attending", "Whose attention", link.about.choices.attending.map((key) => [key, ATTENDING[key]]));
   const mode = segments(link, "box_mode", "What is done to the box", [
     ["noise", "Noise it"],
     ["knockout", "Knock it out"],
@@ -101,9 +107,14 @@ export function photoCard(link) {
     if (attention) paint(canvas, attention.density);
   });
 
-  const showShapes = onChange((size, box, kind, tokens, window) => {
-    const outlines = [...tokens.map((each) => ["hidden-token", each]), [`box ${kind}`, box], ["window", window]];
-    fill(shapes, size && outlines.map(([name, corners]) => corners && rectangle(name, corners, size)));
+  const showShapes = onChange((size, box, kind, tokens, windows) => {
+    if (!size) return fill(shapes);
+    fill(
+      shapes,
+      tokens.map((each) => rectangle("hidden-token", each, size)),
+      box && rectangle(`box ${kind}`, box, size),
+      windows.map(({ box, names }) => rectangle("window", box, size, names.join(", "))),
+    );
   });
 
   const showLegend = onChange((peak, box, knocked, window) => {
@@ -121,13 +132,13 @@ export function photoCard(link) {
   function update() {
     const { box, box_mode } = link.controls;
     const [picture, attention] = [link.value("picture"), link.value("attention")];
-    const [tokens, window] = [(!drag?.box && link.value("boxed")?.tokens) || [], link.value("steered")?.window ?? null];
+    const [tokens, windows] = [(!drag?.box && link.value("boxed")?.tokens) || [], windowsOf(link)];
     for (const each of [photos, who, mode]) each.update();
     frame.dataset.state = link.stateOf("picture");
     showPicture(picture);
     showAttention(attention, overlay.checked);
-    showShapes(picture?.size ?? null, drag?.box ?? box, drag?.box ? "" : box_mode, tokens, window);
-    showLegend(overlay.checked && attention ? attention.peak : null, !!box, tokens.length > 0, !!window);
+    showShapes(picture?.size ?? null, drag?.box ?? box, drag?.box ? "" : box_mode, tokens, windows);
+    showLegend(overlay.checked && attention ? attention.peak : null, !!box, tokens.length > 0, windows.length > 0);
     const failed = link.stateOf("attention") === "failed";
     say(title, attention?.title ?? (failed ? "There is no attention to show" : "Reading the attention…"));
     say(share, attention ? `${percent(attention.share)} of that attention is on the photo.` : "");
@@ -142,7 +153,7 @@ export function photoCard(link) {
     fill(stage, fill(frame, image, canvas, shapes)),
     h("p", { class: "looking" }, title, share),
     legend,
-    h("div", { class: "row" }, h("label", {}, overlay, "Attention of"), who.node),
+    h("div", { class: "row" }, h("label", {}, overlay, "Attention"), who.node),
     h("div", { class: "row" }, hint, mode.node, clear),
   );
   return { node, update };
