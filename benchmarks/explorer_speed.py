@@ -35,6 +35,7 @@ TIMED = """(root, [changes, awaited]) => new Promise((resolve) => {
 })"""
 PHOTOS = ("astronaut", "chelsea", "coffee")
 WAYS = ("Describe the image.", "What is in this picture?", "What is going on here?", "What colours do you see?")
+THINGS = ("knife", "fork", "plate", "table", "bowl", "napkin")
 TOKENS = 8
 
 
@@ -55,6 +56,12 @@ def measure(tab, where):
     moves = [timed({"alpha": step / 10}, answer, whole) for step in range(1, 16)]
     print(f"{where}: from a slider's move to the new answer and its P(yes): {summary([each[0] for each in moves])}")
     print(f"{where}: from a slider's move to the end of that reply: {summary([each[1] for each in moves])}")
+    if tab.locator("[name=method] [value=look-again]").count():
+        timed({"method": "look-again"})
+        asked = [timed({"prompt": f"Is there a {name}?"}, answer, whole) for name in THINGS]
+        print(f"{where}: from a question to look-again's first answer: {summary([each[0] for each in asked])}")
+        print(f"{where}: from a question to look-again's final answer: {summary([each[1] for each in asked])}")
+        timed({"method": "ict"})
     for photo in PHOTOS:
         timed({"photo": photo})
     prompts = [timed({"prompt": prompt}, word)[0] for prompt in WAYS * 2]

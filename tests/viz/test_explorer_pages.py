@@ -356,6 +356,7 @@ def test_in_jupyterlab(model, model_folder, ict, tab, tmp_path, subtests):
     for seed, name in enumerate(("a.png", "b.png")):
         picture(seed).save(tmp_path / name)
     expect.set_options(timeout=60_000)
+    tab.emulate_media(reduced_motion="reduce")  # drawing spinners is much of a headless browser's work
     tab.context.grant_permissions(["clipboard-read", "clipboard-write"])
     with lab.running(tab, tmp_path, CELL.replace("FOLDER", repr(model_folder))) as kernel:
         page = Page(tab, model, ict, tmp_path, kernel).reaches()
