@@ -3,7 +3,7 @@
 python benchmarks/token_speed.py [--model NAME] [--tokens 48] [--rounds 5] [--cpu-time]
 
 The products are every linear layer of the decoder and the vocabulary projection, each run once on one row, on the
-faster of PyTorch's kernels and ours. The time of the first token, which includes the photo, is left out.
+faster of `torch.mm` and oneDNN. The time of the first token, which includes the photo, is left out.
 """
 
 import argparse
@@ -33,7 +33,7 @@ scene = Scene(model.shared_prefix(), Image.effect_mandelbrot((640, 480), (-2, -1
 scene.path.vocabulary.ends = frozenset()  # so that every reply has its full length
 linears = [each for each in model.parts.decoder.modules() if isinstance(each, torch.nn.Linear)]
 linears.append(model.hf_model.get_output_embeddings())
-operands = [(torch.randn(1, 1, each.in_features), each.weight, each.bias) for each in linears]
+operands = [(torch.randn(1, each.in_features), each.weight.detach()) for each in linears]
 
 
 def median_gap(times):
@@ -48,17 +48,18 @@ def token():
 
 
 @torch.no_grad()
-def products(linear):
+def products(multiply, operands):
     times = [clock()]
     for _ in range(options.tokens // 4):
         for each in operands:
-            linear(*each)
+            multiply(*each)
         times.append(clock())
     return median_gap(times)
 
 
-kernels = [torch.nn.functional.linear, *[onednn_linear] * torch.backends.mkldnn.is_available()]
-rounds = [(token(), [products(each) for each in kernels]) for _ in range(options.rounds)]
+kernels = [(torch.mm, [(row, weight.T) for row, weight in operands])]
+kernels += [(onednn_linear, operands)] * torch.backends.mkldnn.is_available()
+rounds = [(token(), [products(*each) for each in kernels]) for _ in range(options.rounds)]
 ratios = sorted(ours / min(floors) for ours, floors in rounds)
 floors = [statistics.median(each) for each in zip(*(floors for _, floors in rounds), strict=True)]
 print(f"a token: {statistics.median(ours for ours, _ in rounds):.1f} ms on {torch.get_num_threads()} threads")

@@ -11,7 +11,9 @@ _SPARE = 64
 _AT_FIRST = 384  # most replies end long before their limit, so further slots are made when they are needed
 
 type Keys = Float[Tensor, "lane kv_head slot d_head"]
-type Update = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+type Pair = Float[Tensor, "2 lane kv_head slot d_head"]
+"""Keys and values."""
+type Update = Callable[[int, Tensor, Tensor], Any]
 """From a layer's number and its new keys and values, to those that it attends to."""
 
 
@@ -20,29 +22,24 @@ class Store:
 
     def __init__(self, lanes: int, size: int, spare: int) -> None:
         self.lanes, self.room, self._planned = lanes, size + min(spare, _AT_FIRST), size + spare
-        self.layers: dict[int, Float[Tensor, "2 lane kv_head slot d_head"]] = {}
+        self.layers: dict[int, Pair] = {}
 
     def reserve(self, size: int) -> None:
         """Have room for so many slots in each lane."""
         if size > self.room:
             self.room = min(self._planned, size + size // 2) if size <= self._planned else size + max(_SPARE, size // 8)
 
-    def write(
-        self, layer: int, first_lane: int, start: int, keys: Keys, values: Keys, size: int = 0
-    ) -> tuple[Keys, Keys]:
+    def write(self, layer: int, first_lane: int, start: int, new: Pair, size: int = 0) -> tuple[Keys, ...]:
         """Put keys and values at a lane and a slot. Gives those of the same lanes' first `size` slots."""
-        stored = self.layers.get(layer)
+        stored, (_, count, heads, length, d_head) = self.layers.get(layer), new.shape
         if stored is None or stored.shape[3] < self.room:
-            # Zeros, since a mask hides no NaN.
-            larger = keys.new_zeros(2, self.lanes, keys.shape[1], self.room, keys.shape[3])
+            larger = new.new_zeros(2, self.lanes, heads, self.room, d_head)  # zeros, since a mask hides no NaN
             if stored is not None:
                 larger[:, :, :, : stored.shape[3]] = stored
             stored = self.layers[layer] = larger
-        lanes = stored if keys.shape[0] == self.lanes else stored.narrow(1, first_lane, keys.shape[0])
-        for slots, new in zip(lanes.narrow(3, start, keys.shape[2]).unbind(), (keys, values), strict=True):
-            slots.copy_(new)
-        keys, values = lanes.narrow(3, 0, size).unbind()
-        return keys, values
+        lanes = stored if count == self.lanes else stored.narrow(1, first_lane, count)
+        lanes.narrow(3, start, length).copy_(new)
+        return lanes.narrow(3, 0, size).unbind()
 
 
 class Relay(Cache):

@@ -34,8 +34,9 @@ class Lanes:
         self.shape = len(counts), max(counts)
         self.places = np.flatnonzero(np.arange(self.shape[1]) < np.array(counts)[:, None])
         """Where each token of the row stands in the flattened batch."""
+        self.are_even = min(counts) == max(counts)
         self._indices: Tensor | None = None
-        if min(counts) < max(counts):
+        if not self.are_even:
             sources = np.zeros(len(counts) * max(counts), dtype=np.int64)  # padding repeats the first token
             sources[self.places] = np.arange(len(self.places))
             self._indices = torch.from_numpy(np.concatenate([sources, self.places])).to(device)

@@ -20,7 +20,7 @@ from ictlens.core.interventions import FwdHooks, Intervention, Packable, phases_
 from ictlens.core.shift import Shift
 from ictlens.engine.direct import Layer, direct_layers, run_directly
 from ictlens.engine.encoded import Encoded, joined
-from ictlens.engine.kv import Relay, Store
+from ictlens.engine.kv import Pair, Relay, Store
 from ictlens.engine.machine import Machine
 from ictlens.engine.packed import Lanes, packed_attention
 from ictlens.models.attention import attending_with
@@ -101,9 +101,6 @@ class TokenTree:
         self.size = max(each.length for each in prefixes)
         """How many slots of each lane are in use."""
         self.store = Store(len(prefixes), self.size, spare)
-        config = machine.parts.decoder.config
-        self._heads = config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads
-        """How many queries, keys and values a token has."""
         self._tables: dict[Site, tuple[tuple[Shift, ...], dict[int, Tensor]]] = {}
 
     def prefill(self, first_lane: int, prefixes: Sequence[Encoded], shift: Intervention | None = None) -> None:
@@ -121,7 +118,7 @@ class TokenTree:
             hooks = cast(Packable, shift).hooks_at(everywhere)
 
         def update(layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-            self.store.write(layer, first_lane, 0, keys, values)
+            self.store.write(layer, first_lane, 0, torch.stack([keys, values]))
             return keys, values
 
         decoder, arguments = machine.parts.decoder, arguments | {"past_key_values": Relay(update), "use_cache": True}
@@ -130,19 +127,22 @@ class TokenTree:
             inputs_of(decoder.layers[-1].self_attn.o_proj, lambda: decoder(**arguments))
 
     def _attend_causally(self, first_lane: int, layer: int, heads: Tensor, scale: float) -> Tensor | None:
-        queries, keys, values = heads.split_with_sizes(self._heads, 1)
-        self.store.write(layer, first_lane, 0, keys, values)
+        queries, pair = self._split(heads)
+        self.store.write(layer, first_lane, 0, pair)
         if layer == len(self.machine.parts.decoder.layers) - 1:
             return None
         # Repeated, since a GPU has no fused kernel for shared keys in float32.
-        keys, values = (repeat_kv(each, self._heads[0] // self._heads[1]) for each in (keys, values))
-        z = scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale)
-        return z.transpose(1, 2).flatten(2)
+        keys, values = (repeat_kv(each, queries.shape[1] // each.shape[1]) for each in pair)
+        return scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale).transpose(1, 2)
+
+    def _split(self, heads: Float[Tensor, "lane head token d_head"]) -> tuple[Tensor, Pair]:
+        n_queries = self.machine.parts.decoder.config.num_attention_heads
+        return heads[:, :n_queries], heads[:, n_queries:].unflatten(1, (2, -1)).transpose(0, 1)
 
     def copy(self, lane: int, source: TokenTree, root: Node) -> None:
         """Fill a lane with a prefix that another tree holds."""
         for layer, stored in source.store.layers.items():
-            self.store.write(layer, lane, 0, *stored[:, root.lane : root.lane + 1, :, : len(root.seen)])
+            self.store.write(layer, lane, 0, stored[:, root.lane : root.lane + 1, :, : len(root.seen)])
 
     def rewind(self, size: int) -> None:
         """Forget all but the first `size` slots."""
@@ -233,8 +233,9 @@ class TokenTree:
             else:
                 kept[hook.name] = x[0, step.last.to(x.device)]
 
-        def update(layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-            return self.store.write(layer, step.first_lane, step.start, lanes.fold(keys), lanes.fold(values), self.size)
+        def update(layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
+            pair = torch.stack([lanes.fold(keys), lanes.fold(values)])
+            return self.store.write(layer, step.first_lane, step.start, pair, self.size)
 
         with (
             machine.running([*step.steering, *((name, read) for name in keep)]),
@@ -250,10 +251,13 @@ class TokenTree:
         config, masks = decoder.config, None if step.sees_all else step.arguments["attention_mask"]
         masks = [masks[kind] for kind in config.layer_types] if isinstance(masks, dict) else [masks] * len(layers)
 
+        views = list[Tensor]()
+
         def attend(layer: int, heads: Tensor, scale: float) -> Tensor:
-            queries, keys, values = lanes.fold(heads).split_with_sizes(self._heads, 1)
-            keys, values = self.store.write(layer, step.first_lane, step.start, keys, values, self.size)
-            z = lanes.unfold(packed_attention(queries, keys, values, masks[layer], scale)).flatten(2)
+            if not (views and lanes.are_even):  # only then is folding a view, which shows every layer's numbers
+                views[:] = self._split(lanes.fold(heads))
+            keys, values = self.store.write(layer, step.first_lane, step.start, views[1], self.size)
+            z = lanes.unfold(packed_attention(views[0], keys, values, masks[layer], scale))
             return add(z, None) if adding and (add := adding.get(hook_name("z", layer))) else z
 
         with self.machine.running(onednn=False):

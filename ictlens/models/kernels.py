@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ictlens.core.devices import autocasting, without_tf32
+from ictlens.core.devices import without_tf32
 from ictlens.models.private import onednn_linear
 
 IN_USE: ContextVar[bool] = ContextVar("fast_kernels", default=False)
@@ -77,10 +78,17 @@ def fast_kernels(device: torch.device, dtype: torch.dtype, width: int = _WIDE) -
         yield
 
 
-def linear_kernel(rows: Float[Tensor, "batch token d_model"]) -> Callable[..., Tensor]:
-    """The faster `linear` for these rows, without gradients. With one or two, reading the weights is all the cost."""
-    many = rows.shape[:2].numel() > 2 and _suits_onednn(rows.device, rows.dtype, rows.shape[2])
-    return onednn_linear if many and not autocasting() else nn.functional.linear
+def gains_from_onednn(rows: Float[Tensor, "batch token d_model"]) -> bool:
+    """Whether products with these rows are faster there. With one or two, reading the weights is all the cost."""
+    return rows.shape[:2].numel() > 2 and _suits_onednn(rows.device, rows.dtype, rows.shape[2])
+
+
+def rms_norm_kernel(weight: Float[Tensor, "width"], eps: float) -> Callable[[Tensor], Tensor]:
+    """An RMS norm. torch's is one kernel on a GPU, but on a CPU seven, which take a tenth of a generated token."""
+    if not _plain(weight):
+        return partial(torch.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps)
+    gain, floor = weight * len(weight) ** 0.5, weight.new_tensor((eps * len(weight)) ** 0.5)
+    return lambda x: (x * gain).div_(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor))
 
 
 def _suits_onednn(device: torch.device, dtype: torch.dtype, width: int) -> bool:
