@@ -35,21 +35,21 @@ class Lanes:
         self.places = np.flatnonzero(np.arange(self.shape[1]) < np.array(counts)[:, None])
         """Where each token of the row stands in the flattened batch."""
         self.are_even = min(counts) == max(counts)
-        self._indices: Tensor | None = None
+        self._gathers: Tensor | None = None
         if not self.are_even:
             sources = np.zeros(len(counts) * max(counts), dtype=np.int64)  # padding repeats the first token
             sources[self.places] = np.arange(len(self.places))
-            self._indices = torch.from_numpy(np.concatenate([sources, self.places])).to(device)
+            self._gathers = torch.from_numpy(np.concatenate([sources, self.places])).to(device)
 
     def fold(self, x: Float[Tensor, "1 head token d_head"]) -> Float[Tensor, "lane head token d_head"]:
         if self.shape[0] == 1:
             return x
-        if self._indices is not None:
-            x = x.index_select(2, self._indices[: -len(self.places)].to(x.device))
+        if self._gathers is not None:
+            x = x.index_select(2, self._gathers[: -len(self.places)].to(x.device))
         return x[0].unflatten(1, self.shape).transpose(0, 1)
 
     def unfold(self, z: Float[Tensor, "lane token head d_head"]) -> Float[Tensor, "1 token head d_head"]:
         if self.shape[0] == 1:
             return z
         z = z.flatten(0, 1)[None]
-        return z if self._indices is None else z.index_select(1, self._indices[-len(self.places) :].to(z.device))
+        return z if self._gathers is None else z.index_select(1, self._gathers[-len(self.places) :].to(z.device))
