@@ -25,7 +25,7 @@ class ReroutedConfig:
 
 def execution_device(module: nn.Module) -> torch.device | None:
     """Where accelerate moves a module's inputs, if it does."""
-    hook = vars(module).get("_hf_hook")
+    hook = getattr(module, "_hf_hook", None)
     for each in getattr(hook, "hooks", [hook]):  # `cpu_offload` chains two
         if (device := getattr(each, "execution_device", None)) is not None:
             return torch.device(device)
