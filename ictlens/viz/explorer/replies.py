@@ -13,10 +13,11 @@ from torch import Tensor
 from ictlens.core.answers import Answer, Task
 from ictlens.core.images import data_uri, shrunk
 from ictlens.engine.example import Example
+from ictlens.engine.primed import Primed
 from ictlens.engine.scene import Scene
 from ictlens.engine.watching import FIRST_ANSWERS, WATCHER
 from ictlens.evaluation.ask import Answers, as_said, replies
-from ictlens.methods.method import Method
+from ictlens.methods.method import GREEDY, Method
 from ictlens.methods.plus.objects import Said
 from ictlens.viz.explorer.live import Live
 from ictlens.viz.explorer.parts import Made, Reading
@@ -38,7 +39,7 @@ class Replies:
     """Each method is a step."""
 
     def __init__(self, subject: Subject, live: Live) -> None:
-        self._subject, self._live = subject, live
+        self._subject, self._live, self._primed = subject, live, Primed()
         self._pictures: WeakKeyDictionary[Scene, str] = WeakKeyDictionary()
 
     def scene(self, now: Reading) -> Scene:
@@ -54,7 +55,7 @@ class Replies:
         return Made({"uri": self._pictures[scene], "size": list(scene.image.size)})
 
     def plain(self, now: Reading) -> Made:
-        return self._reply(now, self.scene(now), self._subject.methods[PLAIN])
+        return self._reply(now, self.scene(now), self._quickly(self._subject.methods[PLAIN]))
 
     def steered(self, now: Reading) -> Made:
         """The chosen method's reply. Its code gives the plain one too."""
@@ -62,7 +63,7 @@ class Replies:
         code = f"{method_code(self._subject, now)}\nanswers = {call('ask', **options)}\nprint(answers)"
         if now.method == PLAIN:
             return Made(None, code, now.part("plain").result)
-        return self._reply(now, self.scene(now), self._subject.method(now))._replace(code=code)
+        return self._reply(now, self.scene(now), self._quickly(self._subject.method(now)))._replace(code=code)
 
     def both(self, now: Reading) -> Made:
         """The two replies as `ask` gives them: a thing that the method checked has that confidence in both."""
@@ -94,6 +95,11 @@ class Replies:
         made = self._reply(now, scene, method)
         code = f"{_KNOCKED_OUT}boxed = {call('ask', **options)}.steered\nprint(boxed)"
         return Made(made.value | {"tokens": tokens}, code, made.result)
+
+    def _quickly(self, method: Method) -> Method:
+        """The same method. If it is only a late shift, it goes on from the plain reply's pass over the prompt."""
+        primed = method.decoders == GREEDY and Primed.accepts(method.shift)
+        return replace(method, decoders=(self._primed,)) if primed else method
 
     def _reply(self, now: Reading, scene: Scene, method: Method) -> Made:
         """A reply as `ask` gives it, shown as it grows."""
