@@ -6,7 +6,7 @@ theme:
 nav:
   - index.md
   - Look inside: [explorer.md, hooks.md, prompts.md, vision.md, transformerlens.md, causal.md, probes.md, pictures.md, exploring.md]
-  - Steer: [shifts.md, adding-a-method.md, method.md, plus.md]
+  - Steer: [shifts.md, adding-a-method.md, method.md, plus.md, look-again.md]
   - Score: [benchmarks.md, scoring.md, pages.md, cli.md]
   - Look up: [models.md, memory.md, provenance.md, files.md, limits.md]
   - Measured: [results.md, tracing.md, performance.md]

@@ -77,7 +77,7 @@ def test_commands_parse_and_run(page, workspace, cli):
     for line in re.findall(r"^ictlens .*", "".join(blocks(page, "sh")).replace("\\\n", ""), re.MULTILINE):
         name, *arguments = shlex.split(line.replace("--limit 250", "--limit 6"), comments=True)[1:]
         group.commands[name].make_context(name, list(arguments))
-        if page.name in ("README.md", "cli.md", "plus.md", ADDING.name) and not NOT_RUN.search(line):
+        if page.name in ("README.md", "cli.md", "plus.md", "look-again.md", ADDING.name) and not NOT_RUN.search(line):
             assert cli(name, *arguments)
 
 
