@@ -3,26 +3,26 @@
 import re
 
 
-def _words(text: str) -> frozenset[str]:
+def word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 WORD = re.compile(r"[^\W_]+(?:['\u2019-][^\W_]+)*")
 _PARTICIPLE = re.compile(r".{2,}(ing|ed)")
 
-ONE = _words("a an another one")
+ONE = word_set("a an another one")
 """What brings one new thing into a text."""
-SEVERAL = _words(
+SEVERAL = word_set(
     "some several many multiple various numerous few two three four five six seven eight nine ten eleven twelve"
 )
-COLOURS = _words(
+COLOURS = word_set(
     """red orange yellow green blue purple violet pink brown black white gray grey beige tan silver gold golden
     maroon teal turquoise cream navy dark light bright pale colorful colourful"""
 )
 GRAMMAR = (
     ONE
     | SEVERAL
-    | _words(
+    | word_set(
         """the this that these those each every any all both either neither no not nor other others such same
         i you he she it we they me him her us them my your his its our their who whom whose which what there here
         and or but so as if than then while when where because although though whether
@@ -36,23 +36,25 @@ GRAMMAR = (
     )
 )
 """Words that end the name of a thing."""
-ADJECTIVES = COLOURS | _words(
+ADJECTIVES = COLOURS | word_set(
     """large small big little tiny huge tall short long wide narrow thin thick high low larger smaller old young new
     modern vintage classic traditional simple plain clean clear cloudy sunny busy calm cozy quiet empty open single
     round square flat smooth soft fresh lush dense rustic sleek vibrant beautiful different distinct main prominent
     wooden metal metallic plastic white-colored grassy snowy sandy rocky leafy shiny fluffy spacious indoor outdoor
-    urban rural natural rectangular circular cylindrical decorative neutral casual professional elderly"""
+    urban rural natural rectangular circular cylindrical decorative neutral casual professional elderly
+    serene picturesque formal public artificial healthy common messy muddy dirty plush standard typical"""
 )
-_NOUNS_IN_ING = _words(
+_NOUNS_IN_ING = word_set(
     """building ceiling painting railing awning ring string swing wing earring drawing clothing frosting icing topping
-    bedding dressing pudding dumpling duckling seedling stocking carving shed sled seaweed weed seed reed"""
+    bedding dressing pudding dumpling duckling seedling stocking carving shed sled seaweed weed seed reed
+    dining living parking batting racing seating cutting frying washing swimming setting lighting gathering"""
 )
-AMOUNTS = _words(
+AMOUNTS = word_set(
     """pair group couple number variety piece slice set bunch row stack pile collection lot herd flock cluster mix
     mixture series range selection assortment array total type kind sort part portion section bit line patch layer"""
 )
 """As in "a pair of skis", where the thing comes after "of"."""
-NO_THINGS = AMOUNTS | _words(
+NO_THINGS = AMOUNTS | word_set(
     """image scene view shot close-up closeup snapshot background backdrop foreground
     setting area space place spot side corner edge end top bottom middle center centre front back rear right surface
     atmosphere sense feel feeling look mood moment time day night way manner style design pattern shape form size color
@@ -61,10 +63,11 @@ NO_THINGS = AMOUNTS | _words(
     depth event game match sport trick task role purpose example overview analysis summary breakdown meal home body
     stance pose posture gaze smile motion display landscape habitat context process state appeal charm aesthetic
     interior exterior use ride walk break trip journey step shadow reflection word letter text name answer
-    problem issue difference reason chance error mistake danger risk story joke"""
+    problem issue difference reason chance error mistake danger risk story joke
+    ecosystem culture practice half course option model broadcast lighting seating gathering emphasis"""
 )
 """Nouns that name nothing that could be pointed at."""
-PICTURES = _words("picture photo photograph frame")
+PICTURES = word_set("picture photo photograph frame")
 """Mostly the photo itself, and sometimes a thing in it."""
 
 _ENDINGS = (
@@ -74,8 +77,8 @@ _ENDINGS = (
     (r"(?<=kni)ves$", "fe"),
     (r"(?<=l|a)ves$(?<!waves)", "f"),
     (r"(?<=^bus)es$|(?<=ss|ch|sh|.x|to)es$", ""),
-    (r"(?<=..)ies$(?<!species)(?<!cookies)", "y"),
-    (r"(?<![siu])s$(?<!species)|(?<=^ski)s$", ""),
+    (r"(?<=..)ies$(?<!species)(?<!series)(?<!cookies)", "y"),
+    (r"(?<![siu])s$(?<!species)(?<!series)|(?<=^ski)s$", ""),
 )
 
 

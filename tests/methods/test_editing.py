@@ -16,6 +16,13 @@ CASES = {
     "There is a bed. The table is covered with a cat.": "There is a bed.",
     "There is a bed. The lamp is next to a cat.": "There is a bed.",
     "There is a bed. The lamp is between a cat and a rug.": "There is a bed.",
+    "A cat is on the rug, and there is a bed.": "There is a bed.",
+    "There is a bed. A cat is on the rug, and it is grey.": "There is a bed.",
+    "The image shows a room with a focus on a cat.": "The image shows a room.",
+    "A bed. It has a variety of cats, including tabbies, strays, and kittens.": "A bed.",
+    "The image shows a game, focusing on a man and a cat.": "The image shows a game, focusing on a man.",
+    "The image depicts a man and a cat on a bike.": "The image depicts a man on a bike.",
+    "The image depicts two birds perched on a cat.": "The image depicts two birds.",
     "There is a bed, and there is a cat that": "There is a bed.",
     "Things:\n1. **Bed**: It is wide.\n2. **Cat**:\n   - It is grey.\n3. **Rug**: It is red.": (
         "Things:\n1. **Bed**: It is wide.\n2. **Rug**: It is red."

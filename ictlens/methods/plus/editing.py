@@ -1,9 +1,9 @@
 """Taking things out of an English description. Words are only ever removed, so no new falsehood can come in."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from ictlens.data.english import ADJECTIVES, AMOUNTS, GRAMMAR, ONE, SEVERAL, WORD, is_participle
+from ictlens.data.english import ADJECTIVES, AMOUNTS, GRAMMAR, ONE, SEVERAL, WORD, is_participle, word_set
 
 _MARK = "\ue000"  # stands before each doubted word while the text is cut
 _BULLET = re.compile(r"(\s*)(#+ |[-*\u2022] |\d+[.)] |)")
@@ -17,10 +17,16 @@ _VERB = re.compile(
 )
 _ADDITION = re.compile(
     r",? (?:along with|with|while|which|including|such as|possibly|likely|holding|carrying|wearing|surrounded by"
-    r"|next to|near|beside|behind|in front of|under|on top of|on|at|in)\b|, and\b| and(?= (?:there|is|has)\b)"
+    r"|next to|near|beside|behind|in front of|under|on top of"
+    r"|down|along|through|on|at|in)\b|, and\b| and(?= (?:there|is|has)\b)"
+)
+_CLAUSES = re.compile(r", and (?=(?:there|the|it|he|she|they) )")
+_NEEDS_NOTHING = word_set(
+    """stands sits standing sitting seated parked walking running flying lying resting grazing skiing surfing
+    snowboarding skateboarding swimming smiling sleeping"""
 )
 _ITEM = r"[^,.:;]+"
-_LIST = re.compile(rf"((?:, (?!and ){_ITEM})*?),? and ({_ITEM})\.")
+_LIST = re.compile(rf"((?:, (?!and ){_ITEM})*?),? and ({_ITEM}?)((?: (?:on|in|at|near|next to|behind) {_ITEM})?\.)")
 _LONGEST_ITEM = 5
 
 
@@ -54,36 +60,59 @@ def _line(line: str) -> str | None:
     if _MARK in label:
         return None
     opening = body[: len(body) - len(body.lstrip("* ") if colon else body)]
-    kept, cut = list[str](), False
-    for sentence in _BETWEEN_SENTENCES.split(body[len(opening) :]):
+    kept = list(_kept(_BETWEEN_SENTENCES.split(body[len(opening) :])))
+    return bullet + label + colon + opening + " ".join(kept) if kept else None
+
+
+def _kept(sentences: Iterable[str]) -> Iterator[str]:
+    """What is left of each sentence. One that goes on with "it" or "they" after a cut goes too."""
+    cut = False
+    for sentence in sentences:
         if not (cut and _REFERS_BACK.match(sentence)):
             cut = _MARK in sentence
-            kept += filter(None, [_shortened(sentence) if cut else sentence])
-    return bullet + label + colon + opening + " ".join(kept) if kept else None
+            yield from filter(None, [_shortened(sentence) if cut else sentence])
 
 
 def _shortened(sentence: str) -> str | None:
     """The sentence without its marked things, if that is still a sentence."""
-    if shorter := _shorter_list(sentence):
+    first, *others = _CLAUSES.split(sentence)
+    if others and _is_whole(first) and all(map(_VERB.search, others)):
+        return _without_clauses(first, others)
+    lists = filter(None, (_LIST.fullmatch(sentence, at) for at in range(len(sentence))))
+    if shorter := next(filter(None, map(_shorter_list, lists)), None):
         return shorter
-    for addition in reversed(list(_ADDITION.finditer(sentence, 0, sentence.index(_MARK)))):
-        if _is_whole(start := sentence[: addition.start()]):
-            return start + "."
-    return None
+    before = sentence[: sentence.index(_MARK)]
+    cuts = [each.start() for each in _ADDITION.finditer(before)]
+    cuts += [each.start() for each in re.finditer(r",? (\w+)\b(?!-)", before) if is_participle(each[1])]
+    return next((f"{before[:cut]}." for cut in sorted(cuts, reverse=True) if _is_whole(before[:cut])), None)
 
 
-def _shorter_list(sentence: str) -> str | None:
-    """For a sentence that ends in "a cup, a fork, and a plate", the same with only the unmarked ones."""
-    found = next(filter(None, (_LIST.fullmatch(sentence, at) for at in range(len(sentence)))), None)
-    if found is None:
-        return None
-    start, first = _last_phrase(sentence[: found.start()])
+def _without_clauses(first: str, others: Sequence[str]) -> str | None:
+    """Of clauses that "and" joins, those that are left. Each is cut as a sentence would be."""
+    kept = list(_kept([f"{each}." for each in (first, *others[:-1])] + [others[-1]]))
+    joined = ", and ".join([*(each.removesuffix(".") for each in kept[:-1]), *kept[-1:]])
+    return joined[:1].upper() + joined[1:] or None
+
+
+def _shorter_list(found: re.Match[str]) -> str | None:
+    """For a sentence with "a cup, a fork, and a plate" after its verb, the same with only the unmarked ones."""
+    (start, first), end = _last_phrase(found.string[: found.start()]), found[3]
     items = [first, *found[1].split(", ")[1:], found[2]]
-    plain = all(len(each.split()) <= _LONGEST_ITEM and not _VERB.search(each) and _ends_well(each) for each in items)
     kept = [each for each in items if _MARK not in each]
-    if not (plain and kept and _VERB.search(start)) or _MARK in start or re.search(r"\b(are|between|both) $", start):
+    if _MARK in start + end or re.search(r"\b(are|between|both) $", start):
         return None
-    return start + (" and ".join(kept) if len(kept) < 3 else f"{', '.join(kept[:-1])}, and {kept[-1]}") + "."
+    if not (kept and all(map(_is_an_item, items)) and _VERB.search(start)):
+        return None
+    return start + (" and ".join(kept) if len(kept) < 3 else f"{', '.join(kept[:-1])}, and {kept[-1]}") + end
+
+
+def _is_an_item(text: str) -> bool:
+    """Whether it is a short name of a thing, and no phrase such as "with a lid" or "holding a cup"."""
+    words = WORD.findall(text.lower())
+    if not 0 < len(words) <= _LONGEST_ITEM or _VERB.search(text):
+        return False
+    adds = words[0] in GRAMMAR - ONE - SEVERAL - {"the", "other"} or is_participle(words[0]) or words[0].endswith("ly")
+    return not adds and _ends_well(text)
 
 
 def _last_phrase(text: str) -> tuple[str, str]:
@@ -114,9 +143,9 @@ def _ends_well(text: str) -> bool:
     words = WORD.findall(text.lower())
     if not words:
         return False
-    needs_more = is_participle(words[-1]) and words[-1] not in ("standing", "sitting", "walking", "parked", "seated")
-    transitive = _VERB.fullmatch(words[-1]) and words[-1] not in ("stands", "sits")
-    return not (words[-1] in GRAMMAR | ADJECTIVES | AMOUNTS or needs_more or transitive)
+    last = words[-1]
+    needs_more = is_participle(last) or _VERB.fullmatch(last) or last in ("focus", "emphasis")
+    return last in _NEEDS_NOTHING or not (needs_more or last in GRAMMAR | ADJECTIVES | AMOUNTS)
 
 
 def _without_orphans(lines: Sequence[str], left: Sequence[str | None]) -> list[str]:

@@ -70,7 +70,7 @@ def claims(text: str) -> list[Mention]:
     others = Lexicon({each.word: each.word for each in brought_up if not any(_overlap(each, it) for it in listed)})
     found = listed + [each for each in others.find(text) if not any(_overlap(each, it) for it in listed)]
     return [
-        each
+        each._replace(word="person") if each.word == "people" else each
         for each in sorted(found, key=lambda each: each.start)
         if text[each.start : each.end].lower() != "orange" and not _DENIAL.search(text, 0, each.start)
     ]
