@@ -13,7 +13,7 @@ from ictlens.core.photo_ids import ImageId
 MOST_BYTES = 2_490_000
 """For one level, so that both, with their headers, stay within 5 MB."""
 
-_MOST_AXES, _MOST_BITS = 16, 64
+_MOST_AXES, _MOST_BITS = 32, 128
 _BYTES_PER_AXIS, _BYTES_PER_PHOTO = 8, 4  # a head's centre and step; a photo's number in the file
 _RANGES = (1.0, 0.8, 0.64, 0.5, 0.4, 0.3, 0.22, 0.15, 0.1)  # of the largest coordinate; what lies beyond is clipped
 
@@ -90,7 +90,7 @@ def shared_out(total: int, d_head: int) -> tuple[int, ...]:
     """Bits for each axis, each going where it removes most error, if the nth axis has 1/n of the first's variance.
 
     >>> shared_out(8, 128)
-    (2, 2, 1, 1, 1, 1)
+    (2, 1, 1, 1, 1, 1, 1)
     """
     bits = [0] * min(_MOST_AXES, d_head)
     for _ in range(min(total, 8 * len(bits))):
