@@ -11,11 +11,13 @@ import os
 import re
 import tempfile
 import time
+from base64 import b64encode
 from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
 
+IMAGES = Path(__file__).parents[1] / "docs" / "images"
 SOLUTION = re.compile(r"<details>.*?```python\n(.*?)```", re.DOTALL)
 
 
@@ -43,6 +45,10 @@ def run(path, *, save):
         ]
         for each in (cell, *cell.outputs):
             each.update({"execution_count": number} if "execution_count" in each else {})
+    for cell in written:
+        # A picture of the manual's is copied in, since Jupyter cannot show a file from outside its own folder.
+        if names := re.findall(r"\(attachment:(.+?)\)", cell.source):
+            cell.attachments = {name: {"image/png": b64encode((IMAGES / name).read_bytes()).decode()} for name in names}
     if save:
         nbformat.write(notebook, path)
 

@@ -1,5 +1,6 @@
 """The manual's examples run, on a small model with SmolVLM's layers and heads in place of every real one."""
 
+import json
 import re
 import shlex
 import shutil
@@ -116,3 +117,10 @@ def test_the_manual_builds_with_no_broken_link_and_every_public_name(tmp_path):
     subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "-d", tmp_path], cwd=ROOT, check=True)
     anchors = set(re.findall(r'id="[\w.]+\.(\w+)"', (tmp_path / "api.html").read_text(encoding="utf-8")))
     assert {*ictlens.__all__, *ictlens.viz.__all__} - anchors <= {"__version__", "viz"}
+
+
+def test_a_notebook_holds_its_own_pictures():
+    for file in sorted(ROOT.glob("notebooks/*.ipynb")):
+        for cell in json.loads(file.read_text(encoding="utf-8"))["cells"]:
+            shown = re.findall(r"!\[.*?\]\((.*?)\)", "".join(cell["source"]))
+            assert set(shown) == {f"attachment:{name}" for name in cell.get("attachments", ())}, file.name

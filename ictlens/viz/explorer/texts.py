@@ -29,8 +29,8 @@ def pieces(said: Said) -> list[Piece]:
     if said.draft is None:
         return _cut(said)
     draft, final, found = _cut(said.draft), _cut(said), list[Piece]()
-    texts = ([each["text"] for each in own] for own in (draft, final))
-    for kind, start, end, new_start, new_end in SequenceMatcher(None, *texts, autojunk=False).get_opcodes():
+    old, new = ([each["text"] for each in own] for own in (draft, final))
+    for kind, start, end, new_start, new_end in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
         found += [each | {"removed": kind != "equal"} for each in draft[start:end]]
         found += [{"text": each["text"]} for each in final[new_start:new_end] if kind != "equal"]
     return found
