@@ -30,6 +30,9 @@ def find_uv() -> str:
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
+    # Many containers forbid bytecode files, so that every start would compile torch again. Keep them apart.
+    if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+        os.environ.setdefault("PYTHONPYCACHEPREFIX", str(ROOT / ".uv" / "bytecode"))
     try:
         sys.exit(subprocess.call([find_uv(), "run", "--frozen", "--project", str(ROOT), *sys.argv[1:]]))
     except subprocess.CalledProcessError:
