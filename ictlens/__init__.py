@@ -39,6 +39,7 @@ lazy from ictlens.evaluation.comparison import Comparison, compare
 lazy from ictlens.evaluation.evaluate import evaluate
 lazy from ictlens.evaluation.memory import MemoryPlan
 lazy from ictlens.evaluation.results import Results
+lazy from ictlens.evaluation.similarity import Similarity, Twin
 lazy from ictlens.evaluation.sweep import sweep
 lazy from ictlens.methods.ict.fit import ICT
 lazy from ictlens.methods.ict.levels import Level
@@ -111,9 +112,11 @@ __all__ = [
     "Scorer",
     "Shift",
     "SidePass",
+    "Similarity",
     "Stepwise",
     "Task",
     "TopExamples",
+    "Twin",
     "__version__",
     "ablate",
     "anywhere",

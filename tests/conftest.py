@@ -94,6 +94,14 @@ def _isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _isolated_fixtures(tmp_path_factory):
+    """Shared fixtures are made before `_isolated` takes hold."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ICTLENS_CACHE", str(tmp_path_factory.mktemp("ictlens-cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _one_thread(request):
     """Small models lose more to threads than they gain."""
     if request.config.getoption("markexpr") != "real":

@@ -1,5 +1,6 @@
 """Measures of how alike two sets of vectors or activations are."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -18,7 +19,7 @@ type Projection = Literal["tsne", "pca"]
 FEWEST_ROWS = 4
 """What CKA without its bias, and t-SNE, need."""
 
-_MOST_CELLS = 500_000  # of the Gram matrices that are worked on at once
+_MOST_CELLS = 100_000  # pairs that are worked on at once, so that they stay in the CPU's cache
 
 
 def cka(a: Float[Tensor, "m row a"], b: Float[Tensor, "n row b"]) -> Float[Tensor, "m n"]:
@@ -34,27 +35,33 @@ def cka(a: Float[Tensor, "m row a"], b: Float[Tensor, "n row b"]) -> Float[Tenso
     return unit_grams(a) @ unit_grams(b).to(a.device).T
 
 
-def unit_grams(features: Float[Tensor, "set row feature"], n_blocks: int = 1) -> Float[Tensor, "set pair"]:
+def unit_grams(
+    features: Float[Tensor, "set row feature"], blocks: Sequence[Int[Tensor, "some"]] | None = None
+) -> Float[Tensor, "set pair"]:
     """How alike each two rows are in each set, as a unit vector. The dot product of two of these is their CKA.
 
-    With `n_blocks`, the rows are dealt into so many blocks, and only pairs within a block count (Nguyen et al., 2021).
-    A set whose rows are all the same gives zeros.
+    With `blocks` of rows, only pairs within a block count (Nguyen et al., 2021). Rows that are all the same give zeros.
     """
-    grams = []
-    for some in features.split(max(1, _MOST_CELLS * n_blocks // features.shape[1] ** 2)):
-        scaled = normalize(some.float(), dim=(1, 2), eps=1e-30)
-        grams.append(torch.cat([_centred_gram(scaled[:, block::n_blocks]) for block in range(n_blocks)], 1))
-    return normalize(torch.cat(grams), dim=1)
+    blocks = [each.to(features.device) for each in blocks or [torch.arange(features.shape[1], device="cpu")]]
+    uppers = [torch.ones(len(each), len(each), dtype=torch.bool, device="cpu").triu(1) for each in blocks]
+    cells = [each.flatten().nonzero()[:, 0].to(features.device) for each in uppers]
+    vectors = features.new_empty(len(features), sum(map(len, cells)), dtype=torch.float32)
+    step = max(1, _MOST_CELLS // vectors.shape[1])
+    for start in range(0, len(features), step):
+        some = features[start : start + step].float()
+        scale = torch.linalg.vector_norm(some, dim=(1, 2), keepdim=True).clamp_min(1e-30)
+        grams = [_centred_gram(some.index_select(1, rows) / scale).flatten(1) for rows in blocks]
+        pairs = [gram.gather(1, upper.expand(len(some), -1)) for gram, upper in zip(grams, cells, strict=True)]
+        vectors[start : start + step] = normalize(torch.cat(pairs, 1), dim=1)
+    return vectors
 
 
-def _centred_gram(x: Float[Tensor, "set row feature"]) -> Float[Tensor, "set pair"]:
-    """The upper triangle of a Gram matrix whose rows, without the diagonal, each sum to zero."""
+def _centred_gram(x: Float[Tensor, "set row feature"]) -> Float[Tensor, "set row row"]:
+    """A Gram matrix whose rows, without the diagonal, each sum to zero."""
     n, x = x.shape[1], x - x.mean(1, keepdim=True)
     own = x.square().sum(2, keepdim=True) / (n - 2)
-    own, ones = own - own.sum(1, keepdim=True) / (2 * (n - 1)), torch.ones_like(own)
-    gram = torch.cat([x, own, ones], 2) @ torch.cat([x, ones, own], 2).mT  # x_i . x_j + own_i + own_j
-    rows, columns = torch.triu_indices(n, n, 1, device="cpu")
-    return gram.flatten(1).index_select(1, (rows * n + columns).to(x.device))
+    own = own - own.sum(1, keepdim=True) / (2 * (n - 1))
+    return (x @ x.mT).add_(own).add_(own.mT)
 
 
 def best_pairing(similarity: Float[Tensor, "m n"]) -> tuple[Int[Tensor, "pair"], Int[Tensor, "pair"]]:
@@ -88,6 +95,16 @@ def project(vectors: Float[Tensor, "row d"], method: Projection, *, seed: int = 
         return PCA(2, random_state=seed).fit_transform(_array(vectors))
     perplexity = min(30, (len(vectors) - 1) / 3)
     return TSNE(perplexity=perplexity, max_iter=500, angle=0.8, random_state=seed).fit_transform(_array(vectors))
+
+
+def project_together(
+    groups: Sequence[Float[Tensor, "row d"]], method: Projection, *, seed: int = 0
+) -> list[Float[np.ndarray, "row 2"]]:
+    """Several groups of long vectors as points in one plane."""
+    gram = torch.cat([torch.cat([a @ b.T for b in groups], 1) for a in groups]).double()
+    spread, axes = torch.linalg.eigh(gram)
+    short = axes * spread.clamp_min(0).sqrt()  # as far apart as the vectors, in no more dimensions than rows
+    return np.split(project(short, method, seed=seed), np.cumsum([len(each) for each in groups[:-1]]))
 
 
 def _array(values: Tensor) -> np.ndarray:

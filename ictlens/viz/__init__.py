@@ -2,7 +2,7 @@
 
 from ictlens.viz.captions import marked_caption
 from ictlens.viz.causal import effects
-from ictlens.viz.comparisons import cka_heatmap, depth_curves, shift_map
+from ictlens.viz.comparisons import cka_heatmap, depth_curves, head_map, shift_map
 from ictlens.viz.examples import top_examples
 from ictlens.viz.heads import head_activations, head_heatmap
 from ictlens.viz.lens import patch_lens
@@ -18,6 +18,7 @@ __all__ = [
     "effects",
     "head_activations",
     "head_heatmap",
+    "head_map",
     "image_attention",
     "logit_lens",
     "marked_caption",

@@ -18,6 +18,7 @@ from ictlens.core.processes import from_main
 from ictlens.core.provenance import Provenance
 from ictlens.core.shift import Shift
 from ictlens.core.shipped import or_shipped
+from ictlens.core.whereabouts import record_folders
 from ictlens.methods.ict import storage
 from ictlens.methods.ict.levels import LEVELS, Level, Origin, Positions, Setting, Tuning
 from ictlens.methods.ict.recipe import RECIPES, Recipe
@@ -124,6 +125,7 @@ class ICT:
             skipped={},
             image_settings=model.prompter.image_settings,
         )
+        record_folders(origin.fit_images, [subject.photo.image for subject in data.subjects])
         model_id, direction = model.id, yes_direction(path)
         with TemporaryDirectory(prefix="ictlens-") as spare:
             options: dict[str, Any] = {"recipe": recipe, "seed": seed}
