@@ -5,7 +5,7 @@ theme:
   highlightjs: false
 nav:
   - index.md
-  - Look inside: [explorer.md, hooks.md, prompts.md, vision.md, transformerlens.md, causal.md, probes.md, pictures.md, exploring.md]
+  - Look inside: [explorer.md, hooks.md, prompts.md, vision.md, transformerlens.md, causal.md, probes.md, pictures.md, exploring.md, comparing.md]
   - Steer: [shifts.md, adding-a-method.md, method.md, plus.md, look-again.md]
   - Score: [benchmarks.md, scoring.md, pages.md, cli.md]
   - Look up: [models.md, memory.md, provenance.md, files.md, limits.md]

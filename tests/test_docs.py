@@ -34,10 +34,11 @@ def blocks(page, language):
 @pytest.fixture(scope="module")
 def prepared(tmp_path_factory):
     folder, shape = tmp_path_factory.mktemp("manual"), {"num_hidden_layers": 30, "num_attention_heads": 9}
-    photos = write_coco(folder, 12)
+    photos = write_coco(folder, 13)
     parts = tiny.randomise(*tiny.llava(**shape, num_key_value_heads=3, hidden_size=36))
     model = tiny.make_answering(HookedLVLM(*parts), photos[:2])
-    ict, questions = ICT.fit(model, photos[:4], grid=[(1, 8)], progress=False), build_questions(photos)
+    fitted = [*photos[:4], photos[-1]]  # one is held back, and twins need four
+    ict, questions = ICT.fit(model, fitted, grid=[(1, 8)], progress=False).at(1, top_k=8), build_questions(photos)
     write_lines(folder / "questions.jsonl", [question.row(question.image.name) for question in questions])
     for name, some in (("tuning", photos[4:6]), ("test", photos[6:8])):
         first = [next(each for each in questions if each.image == photo.image) for photo in some]
