@@ -84,7 +84,7 @@ def shift_map(comparison: Comparison, *, method: Projection = "tsne") -> go.Figu
     """Every head's shift as a point, by model and level, with a slider over layers (the paper's Figure 4).
 
     Beside it stands the same map after a random rotation of each model but the first. Closeness that shows in
-    both is an accident, and since bases are arbitrary, that is nearly all of it. `head_map` needs no shared basis.
+    both is an accident. `head_map` needs no shared basis.
     """
     figure = _two_panels("Null: randomly rotated")
     grids = []
