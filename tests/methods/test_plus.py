@@ -19,7 +19,7 @@ from ictlens.engine.scene import Scene
 from ictlens.engine.vocabulary import Vocabulary
 from ictlens.evaluation.answer_file import AnswerFile
 from ictlens.methods.look_again.weighing import Weighing
-from ictlens.methods.plus import objects, readout
+from ictlens.methods.plus import objects
 from ictlens.methods.plus.prompts import lessons
 from ictlens.methods.plus.readout import Plus
 from ictlens.tasks.base import Item
@@ -53,7 +53,7 @@ def two_passes(model, plus, prompt, image):
         handle.remove()
     correction = torch.cat(read) @ plus.weights[..., 0].flatten() + plus.bias[0]
     best = (torch.cat([read[0], read[2], read[0].new_ones(1)]) @ plus.names).max()
-    trust = np.interp(float(best), readout._FAMILIAR, readout.TRUST)
+    trust = np.interp(float(best), (0.45, 0.65), (0.25 if correction > plus.yes_bias else 0.75, 0.85))
     size = trust * correction + (1 - trust) * plus.yes_bias
 
     def write(_, args):

@@ -10,7 +10,6 @@ from scoring import contents, run
 from stored_model import stored_model
 
 from ictlens import ICT, InputError, Results, Shift, load_pope, score_files, write_report
-from ictlens.methods.plus.readout import TRUST
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
 FORMAT_2 = FORMAT_1.with_name("format-2")
@@ -47,12 +46,12 @@ def test_a_steering_file_of_format_2_and_its_results():
 
 
 @pytest.mark.parametrize("folder", [FORMAT_2, FORMAT_3])
-def test_an_older_plus_opens_whole_and_stays_near_its_yes_bias(folder):
+def test_an_older_plus_opens_whole_and_takes_every_name_for_a_strange_one(folder):
     ict, stored = ICT.load(folder / "steering.safetensors"), load_file(folder / "steering.safetensors")
     kept = {"plus.weights": ict.plus.weights, "plus.bias": ict.plus.bias, "plus.shift": ict.plus.shift.vectors}
     assert all(torch.equal(stored[name], tensor) for name, tensor in kept.items()) and ict.look is None
-    step = ict.plus.step(torch.tensor([ict.tuning.yes_bias + 10]), torch.zeros(1, 0))
-    assert float(step) == pytest.approx(ict.tuning.yes_bias + 10 * TRUST[0])
+    steps = ict.plus.step(ict.tuning.yes_bias + torch.tensor([4.0, -4.0]), torch.zeros(2, 0))
+    assert (steps - ict.tuning.yes_bias).tolist() == pytest.approx([1, -3])
 
 
 def test_a_steering_file_of_format_3_and_a_shift_file():

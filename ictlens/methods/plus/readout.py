@@ -29,8 +29,11 @@ _NO_TRANSFER = "ict-plus cannot be transferred, since its probes read one model'
 
 CORRECTION, PRESENCE, DESCRIPTION = range(3)
 
-TRUST = (0.2, 0.7)
-"""How much of the way towards the probe the margin goes, for a strange name and for a familiar one."""
+TRUST_FAMILIAR, TRUST_LOWER, TRUST_HIGHER = 0.85, 0.75, 0.25
+"""How much of the way to the probe the margin goes: for a familiar name; and for a strange one, down and up.
+
+On a strange name the probe errs by saying yes to whatever fits the scene, so its no is worth more than its yes.
+"""
 _FAMILIAR = (0.45, 0.65)  # the best name's score, between which trust rises
 
 type Where = Callable[[Tensor, Any], Bool[Tensor, "#batch pos"] | None]
@@ -45,7 +48,7 @@ class Plus:
     are positive if the prompt asks whether an object is there, and if it asks for a description.
 
     The first probe is right only about objects like those that it learned from. So the margin is moved by the
-    yes-bias, and from there towards the probe: far for a familiar name, and a little for any other.
+    yes-bias, and from there towards the probe: far for a familiar name, and less far for any other.
     """
 
     weights: Float[Tensor, "layer head d_head 3"]
@@ -124,12 +127,13 @@ class Plus:
 
     def step(self, correction: Float[Tensor, "row"], read: Float[Tensor, "row feature"]) -> Float[Tensor, "row"]:
         """How far to move the margin, given the first probe's score and the outputs of the heads that it reads."""
-        trust: Tensor | float = TRUST[0]
+        towards = correction - self.yes_bias
+        trust = torch.where(towards > 0, TRUST_HIGHER, TRUST_LOWER)
         if self.names is not None:
             names = self.names.to(read.device)
             best = (read @ names[:-1] + names[-1]).amax(1)
-            trust += (TRUST[1] - TRUST[0]) * ((best - _FAMILIAR[0]) / (_FAMILIAR[1] - _FAMILIAR[0])).clamp(0, 1)
-        return self.yes_bias + trust * (correction - self.yes_bias)
+            trust += (TRUST_FAMILIAR - trust) * ((best - _FAMILIAR[0]) / (_FAMILIAR[1] - _FAMILIAR[0])).clamp(0, 1)
+        return self.yes_bias + trust * towards
 
     def hooks(self, *, transfer: bool = False) -> FwdHooks:
         """`fwd_hooks` that correct the answer to "Is there a ...?" within the model's one forward pass.
