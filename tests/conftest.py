@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -22,6 +23,7 @@ def pytest_addoption(parser):
         choices=[*simulated.PLACEMENTS, "all", "cuda"],
         help="put `family` and `twin` on simulated accelerators or a real GPU, and run tests/devices",
     )
+    parser.addoption("--every-family", action="store_true", help="also in the tests that are marked `few_families`")
 
 
 def pytest_configure(config):
@@ -29,6 +31,14 @@ def pytest_configure(config):
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     elif config.getoption("device"):
         simulated.register()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through every object of torch and transformers
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):
@@ -45,6 +55,16 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(
             "placement", simulated.PLACEMENTS if chosen == "all" else [chosen], indirect=True, scope="session"
         )
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        kind = item.callspec.params.get("cpu_family") if hasattr(item, "callspec") else None
+        return kind in (None, *tiny.FEW) or not item.get_closest_marker("few_families")
+
+    if not config.getoption("every_family"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+        items[:] = filter(is_wanted, items)
 
 
 def pytest_ignore_collect(collection_path, config):

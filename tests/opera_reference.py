@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter, defaultdict
+from functools import cache
 
 import oracle
 import torch
@@ -13,12 +14,16 @@ def opera(model, inputs, limit, shift=None, *, beams=5, candidates=5, scale=50.0
     image = (inputs["input_ids"][0] == model.hf_model.config.image_token_id).nonzero()[:, 0]
     counted = n_prompt - len(image) + 1  # the original holds the image as one id
 
+    @cache
+    def whole_pass(*tokens):
+        output, _ = oracle.run(model, inputs, tokens, shift, output_attentions=True)
+        return output.logits[0, -1].clone(), output.attentions[-1][0]
+
     def logits_of(sequences):
-        return torch.stack([oracle.next_logits(model, inputs, tokens, shift) for tokens in sequences])
+        return torch.stack([whole_pass(*tokens)[0] for tokens in sequences])
 
     def judge(tokens):
-        output, _ = oracle.run(model, inputs, tokens, shift, output_attentions=True)
-        rows = output.attentions[-1][0].max(0).values
+        rows = whole_pass(*tokens)[1].max(0).values
         rows = rows / rows.sum(1, keepdim=True)
         window = scale * rows[n_prompt:, n_prompt:]
         columns = torch.stack([1e-7 * window[j:, j].prod() for j in range(len(tokens))]).half()

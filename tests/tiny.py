@@ -208,6 +208,8 @@ BUILDERS = {
     "vipllava": functools.partial(llava, "vipllava"),  # not listed, so it goes through the self-check
 }
 KINDS = [*BUILDERS, "qwen_vl"]
+FEW = ("llava", "llava_next", "qwen2_5_vl", "qwen3_vl", "gemma3")
+"""Each kind of decoder: plain, a sliding window, three-axis positions, deepstack, and two-way image attention."""
 
 
 def randomise(config, processor, seed=0):

@@ -22,6 +22,7 @@ def slowly(model, inputs, change):
     return effect
 
 
+@pytest.mark.few_families
 def test_exact_patching_is_a_pass_per_head(family, photo):
     clean, noised = family.prepare(PROMPT, image=photo), noised_inputs(family, PROMPT, image=photo)
     before, after = (family.run_with_cache(inputs)[1].last_token_z()[0] for inputs in (clean, noised))
@@ -29,6 +30,7 @@ def test_exact_patching_is_a_pass_per_head(family, photo):
     torch.testing.assert_close(found, slowly(family, clean, after - before), atol=2e-4, rtol=0)
 
 
+@pytest.mark.few_families
 def test_the_estimate_is_the_true_effect_of_a_small_shift(family, photo):
     shift = 0.01 * torch.randn(family.id.shape, generator=torch.Generator().manual_seed(0))
     true = slowly(family, family.prepare(PROMPT, image=photo), shift)

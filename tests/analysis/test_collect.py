@@ -40,6 +40,7 @@ def compare(model, photos, at):
 
 
 @pytest.mark.parametrize("at", ["last", "image"])
+@pytest.mark.few_families
 def test_every_hook_point_equals_run_with_cache_in_every_family(family, photos, at):
     compare(family, photos, at)
 

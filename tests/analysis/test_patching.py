@@ -25,6 +25,8 @@ from ictlens import (
     viz,
 )
 
+pytestmark = pytest.mark.few_families
+
 PROMPT = "Is there a cat in the image?"
 LAYERS, HEADS = range(3), range(4)
 

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-# The second process stalls for good at its seventh photo, if it is given a file to say so in.
+# The second process stalls for good at its seventh photo of the run that writes to `broken`.
 SCRIPT = """
 import itertools, os, pathlib, sys, time
 from ictlens.cli import main
@@ -17,9 +17,9 @@ from ictlens.engine.scene import Scene
 count, start = itertools.count(1), Scene.__init__
 def watched(*args, **options):
     with open(f"photos-{os.environ['RANK']}", "a") as log:
-        log.write(".")
-    if next(count) == 7 and os.environ["RANK"] == "1" and "STALL" in os.environ:
-        pathlib.Path(os.environ["STALL"], str(os.getpid())).touch()
+        log.write("." * (not arguments.endswith("|broken")))
+    if arguments.endswith("|broken") and next(count) == 7 and os.environ["RANK"] == "1":
+        pathlib.Path("stalled", str(os.getpid())).touch()
         time.sleep(600)
     start(*args, **options)
 Scene.__init__ = watched
@@ -33,14 +33,14 @@ for arguments in sys.argv[1:]:
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="starts processes as on a cluster")
 
 
-def launch(folder, *runs, **environment):
+def launch(folder, *runs):
     (folder / "script.py").write_text(SCRIPT)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = ["--multi_gpu", "--num_processes", "2", "--main_process_port", str(port)]
     command = [sys.executable, "-m", "accelerate.commands.launch", *options, "script.py"]
     command += ["|".join(map(str, run)) for run in runs]
-    return subprocess.Popen(command, cwd=folder, env={**os.environ, "OMP_NUM_THREADS": "1", **environment})
+    return subprocess.Popen(command, cwd=folder, env={**os.environ, "OMP_NUM_THREADS": "1"})
 
 
 def contents(path):
@@ -61,17 +61,16 @@ def test_two_processes_write_what_one_does_and_a_kill_loses_nothing(cli, command
     }
     for name, run in runs.items():
         cli(*run, "--out", tmp_path / f"one-{name}")
-    with launch(tmp_path, *([*run, "--out", f"two-{name}"] for name, run in runs.items())) as both:
-        assert both.wait() == 0
+    (stalled := tmp_path / "stalled").mkdir()
+    shared = ([*run, "--out", f"two-{name}"] for name, run in runs.items())
+    with launch(tmp_path, *shared, [*runs["eval"], "--out", "broken"]) as both:
+        while not any(stalled.iterdir()) and both.poll() is None:
+            time.sleep(0.05)
+        psutil.Process(int(next(stalled.iterdir()).name)).kill()
     for name in runs:
         assert contents(tmp_path / f"two-{name}") == contents(tmp_path / f"one-{name}") != []
     assert min((tmp_path / f"photos-{rank}").stat().st_size for rank in (0, 1)) >= 20
 
-    (stalled := tmp_path / "stalled").mkdir()
-    with launch(tmp_path, [*runs["eval"], "--out", "broken"], STALL=str(stalled)) as both:
-        while not any(stalled.iterdir()) and both.poll() is None:
-            time.sleep(0.05)
-        psutil.Process(int(next(stalled.iterdir()).name)).kill()
     written, whole = ((tmp_path / each / "answers/many/ict.jsonl").read_bytes() for each in ("broken", "one-eval"))
     assert both.returncode and written.count(b"\n") > 8 and written != whole and whole.startswith(written)
     cli(*runs["eval"], "--out", tmp_path / "broken")

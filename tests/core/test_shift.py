@@ -57,6 +57,7 @@ def test_evaluate_equals_the_hooked_run_for_each_site_and_position(model, questi
     compare_engines(model, questions, tmp_path, [shift_at(model, *place) for place in product(SITES, POSITIONS)])
 
 
+@pytest.mark.few_families
 def test_the_shared_prefix_equals_the_hooked_run_in_every_family(family, questions, photo, tmp_path):
     places = [("resid_pre", "all"), ("resid_post", "all"), ("resid_mid", "last"), ("mlp_out", "last")]
     width = family.run_with_cache("A", image=photo)[1]["hook_image_embed"].shape[1]

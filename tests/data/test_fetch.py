@@ -16,6 +16,7 @@ from ictlens.core.images import Box
 from ictlens.core.records import read_records
 from ictlens.data.sources import Sources
 from ictlens.tasks.mme import PRESETS
+from ictlens.tasks.yesno import FIRST_TOKEN, Question
 
 site = pytest.fixture(mirror.serve, name="site")
 
@@ -149,35 +150,44 @@ class Central:
         return [dict.fromkeys(wanted, (Box(12, 12, 30, 30),)) for wanted in names]
 
 
-@pytest.mark.parametrize("kind", ["llava", "qwen_vl"])
-def test_reproduce_runs_to_the_end_and_resumes(site, cli, tmp_path, monkeypatch, photos, kind):
+@pytest.fixture
+def command(site, tmp_path, monkeypatch):
+    """`reproduce` on what was fetched, with short replies. It takes the model from tmp_path/model."""
     site.fetch()
-    write_mme(tmp_path / "data" / "mme", PRESETS["paper"])
     monkeypatch.setattr("ictlens.workflows.reproduction.run.load_detector", lambda name, device: Central())
     monkeypatch.setattr("ictlens.workflows.reproduction.paper.LATENCY_TOKENS", (1, 2, 3))
-    if kind == "llava":
-        tiny.save(tiny.build(kind), tmp_path / "model")
-    else:
-        qwen_vl_reference.write_checkpoint(tmp_path / "model")
-    ICT.fit(tiny.build(kind, tmp_path / "other", seed=1), photos[:4], progress=False).at(alpha=1).save(
-        tmp_path / "other.safetensors"
-    )
-    command = ["reproduce", "--model", tmp_path / "model", "--data", tmp_path / "data", "--out", tmp_path / "out"]
+    monkeypatch.setattr(Question, "task", FIRST_TOKEN)
+    return ["reproduce", "--model", tmp_path / "model", "--data", tmp_path / "data", "--out", tmp_path / "out"]
+
+
+def check_wordings(out, ending, n_templates):
+    folders = [out / name for name in ("paper/pope", "paper/opera", "disjoint/pope")]
+    asked = [read_records(each / "answers" / "coco_pope_random" / "plain.jsonl")[1].text("prompt") for each in folders]
+    assert all(map(str.endswith, asked, [ending, "image?", "yes or no."], strict=True))
+    settings = [json.loads((each / "settings.json").read_text()) for each in folders]
+    assert len({each["provenance"]["exact"]["chat template"] for each in settings}) == n_templates
+
+
+def test_reproduce_asks_qwen_vl_as_its_baselines_do(command, cli, tmp_path):
+    qwen_vl_reference.write_checkpoint(tmp_path / "model")
+    for file in (tmp_path / "data" / "pope").iterdir():
+        if file.name != "coco_pope_random.json":
+            file.unlink()
+    printed = cli(*command, "--limit", 1)
+    assert printed.count("Table 1, ") == 1 and "87.3" not in printed.partition("Table 1")[0]
+    check_wordings(tmp_path / "out", "image?", 2)
+
+
+def test_reproduce_runs_to_the_end_and_resumes(command, photos, ict, cli, tmp_path, monkeypatch):
+    write_mme(tmp_path / "data" / "mme", PRESETS["paper"])
+    tiny.save(tiny.make_answering(tiny.build("llava", seed=1), photos[:2]), tmp_path / "model")
+    ict.save(tmp_path / "other.safetensors")
     command += ["--transfer-from", tmp_path / "other.safetensors", "--limit"]
 
     printed = cli(*command, 1)
     assert printed.count("Table 1, ") == 12 and printed.count("Table 3, ") == 3 and printed.count("MME, ") == 2
-    assert "Table 1, coco_repope_random" in printed and ("87.3" in printed.partition("Table 1")[0]) == (kind == "llava")
-    asked = {
-        folder: read_records(tmp_path / "out" / folder / "answers" / "coco_pope_random" / "plain.jsonl")[1].text(
-            "prompt"
-        )
-        for folder in ("paper/pope", "paper/opera", "disjoint/pope")
-    }
-    endings = ["with one word." if kind == "llava" else "image?", "image?", "yes or no."]
-    assert all(map(str.endswith, asked.values(), endings, strict=True))
-    settings = [json.loads((tmp_path / "out" / folder / "settings.json").read_text()) for folder in asked]
-    assert len({each["provenance"]["exact"]["chat template"] for each in settings}) == (3 if kind == "llava" else 2)
+    assert "Table 1, coco_repope_random" in printed and "87.3" in printed.partition("Table 1")[0]
+    check_wordings(tmp_path / "out", "with one word.", 3)
     assert "90.11 / 90.03" in printed and "85.10 / 83.27" in printed and "5717 (x3.97)" in printed
     assert "Left out" not in printed and "is no result" in printed
     fitted, tested = (

@@ -75,6 +75,7 @@ def test_the_planned_peak_is_within_a_fifth_of_the_counted_one(deep, photos, mon
             ICT.fit(deep, [replace(each, objects=photos[1].objects) for each in photos[:12]], holdout=0, progress=False)
         else:
             evaluate(deep, items[job], max_new_tokens=1 if job == "pope" else 4, controls=False, progress=False)
+    print(f"\n{job}: planned {(planned.peak - plan.weights) / 1e6:.1f} MB, counted {counted.peak / 1e6:.1f} MB")
     assert planned.fits and planned.photos > 1
     assert planned.peak - plan.weights == pytest.approx(counted.peak, rel=0.2)
     assert plan.weights + counted.peak <= plan.total

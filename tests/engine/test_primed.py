@@ -12,6 +12,7 @@ from ictlens.engine.tree import TokenTree
 CAT, DOG = "Is there a cat? Please answer yes or no.", "Is there a dog?"
 
 
+@pytest.mark.few_families
 def test_a_further_shift_runs_one_token_and_gives_what_a_whole_pass_gives(family, photo, monkeypatch, no_grad):
     scene, primed, lengths, grow = Scene(family.shared_prefix(), photo, seed=0), Primed(), [], TokenTree.grow
     unit = Shift(torch.randn(family.id.shape, generator=torch.Generator().manual_seed(0)))

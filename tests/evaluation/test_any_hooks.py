@@ -38,6 +38,7 @@ def check(model, questions, folder, hooks):
         assert_as_generate(model, folder, "mine", items, hooks, 3)
 
 
+@pytest.mark.few_families
 def test_hooks_on_every_kind_of_point_at_once_in_every_family(family, questions, tmp_path):
     draw = random.Random(family.cfg.family)
     names = [name for name in family.hook_dict if not name.startswith(("blocks.0", "blocks.2"))]
@@ -45,6 +46,7 @@ def test_hooks_on_every_kind_of_point_at_once_in_every_family(family, questions,
     check(family, questions, tmp_path, hooks + push())
 
 
+@pytest.mark.few_families
 def test_a_random_hook_list_in_every_family(family, questions, tmp_path):
     draw = random.Random(family.hf_model.config.model_type)
     names = draw.choices(list(family.hook_dict), k=4)

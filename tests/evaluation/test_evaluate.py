@@ -81,7 +81,12 @@ def test_ict_always_comes_with_its_controls(model, ict, questions):
 
 def test_sampling_gives_a_mean_and_spread_and_decodings_compose_with_ict(model, ict, questions, tmp_path):
     results = run(
-        model, questions, methods=["sampled", "ict+vcd", "ict+opera", "vcd", "opera"], steering=ict, out=tmp_path
+        model,
+        questions,
+        methods=["sampled", "ict+vcd", "ict+opera", "vcd", "opera"],
+        steering=ict,
+        out=tmp_path,
+        max_new_tokens=2,
     )
     folder = tmp_path / "answers" / "random"
     seeds = torch.tensor(

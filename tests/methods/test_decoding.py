@@ -18,6 +18,8 @@ from ictlens.core.images import pixel_digest
 from ictlens.engine.decoder import Request
 from ictlens.engine.scene import Scene
 
+pytestmark = pytest.mark.few_families
+
 PROMPTS = ["Describe the image.", "Is there a cat?"]
 
 

@@ -66,6 +66,7 @@ def two_passes(model, plus, prompt, image):
 
 
 @torch.no_grad()
+@pytest.mark.few_families
 def test_every_path_gives_the_slow_loops_logits(family, photo):
     plus, path = made_up(family), family.shared_prefix()
     expected = torch.stack([two_passes(family, plus, prompt, photo) for prompt in PROMPTS])

@@ -17,6 +17,7 @@ def left_half(path):
         return image.convert("RGB").crop((0, 0, image.width // 2, image.height))
 
 
+@pytest.mark.few_families
 def test_side_passes_equal_separate_runs_in_every_family(family, questions, tmp_path):
     shift, box = oracle.random_shift(family, 0), (0, 0, 0.5, 1)
     sides = {

@@ -25,6 +25,7 @@ def stepwise(model, inputs, tokens, shift):
     return oracle.run(model, inputs, tokens[:-1], shift)[0].logits[0, -len(tokens) :]
 
 
+@pytest.mark.few_families
 def test_generation_with_and_without_a_kv_cache_and_one_pass_give_the_bare_models_logits(family, photo):
     shift, inputs = random_shift(family, 0), oracle.inputs_for(family, PROMPT, photo)
     with family.hooks(shift.hooks()):
@@ -44,6 +45,7 @@ def test_generation_with_and_without_a_kv_cache_and_one_pass_give_the_bare_model
     close(from_text, stepwise(family, inputs, reply, shift))
 
 
+@pytest.mark.few_families
 def test_replies_of_different_lengths_in_one_batch_are_steered_as_they_are_alone(family, photo):
     shift, prompts, replies = random_shift(family, 1), [PROMPT, LONGER], ["No a dog in the image", "Yes"]
     batch = family.prepare(prompts, image=photo, reply=replies)
