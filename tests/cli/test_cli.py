@@ -114,7 +114,7 @@ def test_a_killed_eval_resumes_to_the_same_files(cli, commands, tmp_path):
     cli(*command, tmp_path / "broken")
     files = [path.relative_to(tmp_path / "whole") for path in (tmp_path / "whole").rglob("*.json*")]
     files.remove(Path("seconds.json"))
-    assert len(files) == 11
+    assert len(files) == 12
     for file in files:
         assert (tmp_path / "broken" / file).read_bytes() == (tmp_path / "whole" / file).read_bytes()
 

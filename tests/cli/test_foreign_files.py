@@ -127,7 +127,7 @@ WRITERS = [
 
 def test_the_list_of_commands_that_write_is_complete():
     names = {command.name or command.callback.__name__ for command in app.registered_commands}
-    assert names - {"ask", "check", "score"} == {name.split()[0] for name in WRITERS}
+    assert names - {"ask", "check", "explore", "score"} == {name.split()[0] for name in WRITERS}
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -198,7 +198,7 @@ def test_the_shipped_fits_are_never_written_to(ict, tmp_path, monkeypatch):
     shutil.copy(STORED / "format-2" / "steering.safetensors", file)
     with pytest.raises(InputError, match="ship with ictlens"):
         ict.save(file)
-    assert ICT.load("smolvlm-256m").plus.digest == "f97f9035de6dc996"
+    assert file.read_bytes() == (STORED / "format-2" / "steering.safetensors").read_bytes()
 
 
 def test_the_models_weights_are_no_place_for_a_fit(cli, commands, model_folder, tmp_path):
