@@ -84,9 +84,8 @@ def test_the_shared_prefix_equals_the_plain_loop(model, ict):
 
 
 def test_alpha_zero_reproduces_plain_answer_for_answer(model, ict):
-    answers = evaluate(
-        model, build_questions(TEST[2:3]), methods=[ict.at(alpha=0)], protocol="paper", progress=False
-    ).answers
+    questions = [each for each in build_questions(TEST) if each.image == CAT]
+    answers = evaluate(model, questions, methods=[ict.at(alpha=0)], progress=False).answers
     assert answers["random", "ict"] == answers["random", "plain"]
 
 
