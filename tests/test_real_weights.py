@@ -27,6 +27,8 @@ from ictlens import (
 from ictlens.data.samples import demo_photos
 from ictlens.engine.scene import Scene
 from ictlens.engine.stepwise import Stepwise
+from ictlens.methods.registry import find
+from ictlens.models.geometry import covered
 from ictlens.tasks.yesno import Question
 
 pytestmark = pytest.mark.real
@@ -98,7 +100,7 @@ def test_detr_finds_the_cup_where_it_is():
 def test_the_shipped_fit_finds_the_trees_that_the_model_denies_and_leaves_colours_alone(model):
     ict, photo = ICT.load("smolvlm-256m"), sample_photos()["china"].image
     prompt = "Is there a tree in the image? Please answer yes or no."
-    answers = ask(model, prompt, image=photo, steering=ict)
+    answers = ask(model, prompt, image=photo, steering=ict, method="ict-plus")
     assert answers.plain.p_yes < 0.5 < answers.steered.p_yes
     with torch.no_grad(), model.hooks(ict.plus.hooks()):
         margin = oracle.margin(model, model(prompt, image=photo)[0, -1])
@@ -107,6 +109,13 @@ def test_the_shipped_fit_finds_the_trees_that_the_model_denies_and_leaves_colour
     assert colour.plain.text == colour.steered.text and colour.plain.p_yes == pytest.approx(
         colour.steered.p_yes, abs=1e-4
     )
+
+
+def test_the_shipped_fit_looks_again_where_the_spoon_is(model):
+    ict, photo = ICT.load("smolvlm-256m"), sample_photos()["coffee"]
+    always = find("ict-plus")(steering=ict) + find("look-again")({"unsure": 100}, steering=ict)
+    answers = ask(model, "Do you see a spoon?", image=photo.image, steering=ict, method=always, max_new_tokens=2)
+    assert answers.steered.text == "Yes" and covered(torch.tensor(photo.objects["spoon"]), [answers.window]) > 0.5
 
 
 def test_attribution_patching_follows_true_patching(model):
