@@ -213,8 +213,10 @@ def test_an_image_is_encoded_once_for_all_its_objects_and_a_checkpoint_spares_ev
 ):
     encoded, encode = [], PrefixPath.encode
     monkeypatch.setattr(PrefixPath, "encode", lambda *arguments: encoded.append(1) or encode(*arguments))
+    model.image_memo.clear()
     first = fit(model, photos[:4], holdout=0, checkpoint=tmp_path)
-    assert len(encoded) == sum(2 + len(photo.objects) for photo in photos[:4])
+    # The search for pointing heads asks about each photo again, and finds its features in the memo.
+    assert len(encoded) - 4 == len(model.image_memo) == sum(2 + len(photo.objects) for photo in photos[:4])
     encoded.clear()
     assert_same(fit(model, photos[:4], holdout=0, checkpoint=tmp_path), first)
     assert not encoded

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from conftest import picture
 from safetensors.torch import load_file
 from scoring import contents, run
 from stored_model import stored_model
 
-from ictlens import ICT, InputError, Results, Shift, load_pope, score_files, write_report
+from ictlens import ICT, InputError, Results, Shift, ask, load_pope, score_files, write_report
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1"
 FORMAT_2 = FORMAT_1.with_name("format-2")
@@ -62,6 +63,14 @@ def test_a_steering_file_of_format_3_and_a_shift_file():
     for each in (ict.provenance, shift.provenance):
         assert each.model.weights and "size" in each.preprocessing and all(photo.picture for photo in each.photos)
         assert not list(each.differences(stored_model().provenance()))
+
+
+def test_a_steering_file_of_format_4_answers_as_it_did():
+    ict = ICT.load(FORMAT_1.with_name("format-4") / "steering.safetensors")
+    assert (ict.plus.digest, ict.look.digest, ict.look.vicrop_layer) == ("6ab82e8c7266968b", "dc3ded0ad381a722", 2)
+    assert ict.image.profiles.photos == ict.origin.fit_images
+    answers = ask(stored_model(), "Is there a cat?", image=picture(7), steering=ict, max_new_tokens=1)
+    assert answers.steered.p_yes == pytest.approx(0.4793, abs=1e-3)
 
 
 def test_a_results_folder_of_format_2_opens_and_a_rerun_keeps_its_answers(tmp_path):
