@@ -1,5 +1,6 @@
 """What a decoder is."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
@@ -32,6 +33,19 @@ class Decoder(Protocol):
     ) -> Replies:
         """Answer every prompt about one photo under every shift."""
         ...
+
+
+class Together(ABC):
+    """A decoder that answers about several photos at once."""
+
+    @abstractmethod
+    def together(self, requests: Sequence[Request], task: Task) -> list[Replies]:
+        """The replies to each request."""
+
+    def __call__(
+        self, scene: Scene, prompts: Sequence[str], shifts: Sequence[Intervention | None], task: Task
+    ) -> Replies:
+        return self.together([Request(scene, prompts, shifts)], task)[0]
 
 
 def decode(decoder: Decoder, requests: Sequence[Request], task: Task) -> list[Replies]:

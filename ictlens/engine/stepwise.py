@@ -9,7 +9,7 @@ import torch
 from ictlens.core.answers import Answer, Task
 from ictlens.core.files import seed_from
 from ictlens.core.interventions import Intervention, phases_of
-from ictlens.engine.decoder import Replies, Request
+from ictlens.engine.decoder import Replies, Request, Together
 from ictlens.engine.reply import Reply
 from ictlens.engine.rules import Rule, SidePass
 lazy from ictlens.engine.example import Example
@@ -21,7 +21,7 @@ lazy from ictlens.engine.together import Tip, finish
 
 
 @dataclass(frozen=True, init=False)
-class Stepwise:
+class Stepwise(Together):
     """One token at a time, greedy by default. No repetition penalty or other setting of the checkpoint's is applied.
 
     Args:
@@ -39,11 +39,6 @@ class Stepwise:
     @property
     def _sides(self) -> Sequence[SidePass]:
         return self.rule.sides if self.rule else ()
-
-    def __call__(
-        self, scene: Scene, prompts: Sequence[str], shifts: Sequence[Intervention | None], task: Task
-    ) -> Replies:
-        return self.together([Request(scene, prompts, shifts)], task)[0]
 
     def together(self, requests: Sequence[Request], task: Task) -> list[Replies]:
         """The replies about several photos. On the shared prefix, as many as fit in memory share every pass."""

@@ -6,8 +6,7 @@ from weakref import WeakKeyDictionary
 
 from ictlens.core.answers import Answer, Task
 from ictlens.core.errors import InputError
-from ictlens.core.interventions import Intervention
-from ictlens.engine.decoder import Replies, Request
+from ictlens.engine.decoder import Replies, Request, Together
 from ictlens.engine.stepwise import Stepwise
 from ictlens.methods.method import Method
 from ictlens.methods.registry import register
@@ -19,7 +18,7 @@ _VIEWS: WeakKeyDictionary[Scene, dict[Tiled, int]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Tiled:
+class Tiled(Together):
     """Greedy decoding, with each photo cut into the smallest grid that gives at least `views` views."""
 
     views: int
@@ -29,11 +28,6 @@ class Tiled:
     def __post_init__(self) -> None:
         if not (isinstance(self.views, int) and 2 <= self.views <= _MOST_TILES):
             raise InputError(f"tiled takes encodes from 2 to {_MOST_TILES}, not {self.views!r}")
-
-    def __call__(
-        self, scene: Scene, prompts: Sequence[str], shifts: Sequence[Intervention | None], task: Task
-    ) -> Replies:
-        return self.together([Request(scene, prompts, shifts)], task)[0]
 
     def together(self, requests: Sequence[Request], task: Task) -> list[Replies]:
         path = requests[0].scene.path

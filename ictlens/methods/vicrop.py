@@ -11,8 +11,7 @@ from torch import Tensor
 from ictlens.core.answers import Answer, Task, Window
 from ictlens.core.errors import InputError
 from ictlens.core.images import Box
-from ictlens.core.interventions import Intervention
-from ictlens.engine.decoder import Replies, Request
+from ictlens.engine.decoder import Replies, Request, Together
 from ictlens.engine.rules import cropped
 from ictlens.engine.stepwise import Stepwise
 from ictlens.engine.windows import as_window, ask_in_windows, seen_part
@@ -28,7 +27,7 @@ _ANY_SIZE = 336  # LLaVA's input size, for a model that takes a photo at its own
 
 
 @dataclass(frozen=True)
-class ViCrop:
+class ViCrop(Together):
     """It crops for every prompt, and reads attention from the prompt's last token."""
 
     layer: int
@@ -40,11 +39,6 @@ class ViCrop:
     def __post_init__(self) -> None:
         if not (isinstance(self.layer, int) and self.layer >= 0 and 0 < self.size < math.inf):
             raise InputError(f"vicrop needs a layer from 0 on and a size above 0, not {self}")
-
-    def __call__(
-        self, scene: Scene, prompts: Sequence[str], shifts: Sequence[Intervention | None], task: Task
-    ) -> Replies:
-        return self.together([Request(scene, prompts, shifts)], task)[0]
 
     def together(self, requests: Sequence[Request], task: Task) -> list[Replies]:
         if self.layer >= (depth := requests[0].scene.path.host.shape[0]):

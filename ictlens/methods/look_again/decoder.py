@@ -11,7 +11,7 @@ from ictlens.core.answers import Answer, Checked, Task, Window, has_thinking
 from ictlens.core.files import seed_from
 from ictlens.core.interventions import Intervention
 from ictlens.core.provenance import Provenance
-from ictlens.engine.decoder import Decoder, Replies, Request, decode, encodes
+from ictlens.engine.decoder import Decoder, Replies, Request, Together, decode, encodes
 from ictlens.engine.stepwise import Stepwise
 from ictlens.engine.watching import WATCHER, tell_first
 from ictlens.engine.windows import as_window, ask_in_windows
@@ -35,7 +35,7 @@ class Inquiry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class LookAgain:
+class LookAgain(Together):
     """Questions of presence and descriptions get a second look. Every other reply is the `inner` decoder's."""
 
     look: Look
@@ -66,11 +66,6 @@ class LookAgain:
 
     def encodes(self, scene: Scene, answers: Collection[Answer]) -> float:
         return encodes(self.inner, scene, answers) * (1 + len({each for answer in answers for each in answer.windows}))
-
-    def __call__(
-        self, scene: Scene, prompts: Sequence[str], shifts: Sequence[Intervention | None], task: Task
-    ) -> Replies:
-        return self.together([Request(scene, prompts, shifts)], task)[0]
 
     def together(self, requests: Sequence[Request], task: Task) -> list[Replies]:
         path = requests[0].scene.path
