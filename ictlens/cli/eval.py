@@ -56,7 +56,8 @@ def evaluate(
         list[str] | None,
         Option(
             help="plain, ict, ict-image, ict-object, yes-bias, random-shift (the default with --steering), "
-            "ict-plus, sampled, vcd, opera, pai, vista, joined as in ict+vcd, or my_file.py:name. May be repeated. "
+            "ict-plus, look-again, random-window, vicrop, tiled, sampled, vcd, opera, pai, vista, "
+            "joined as in ict+vcd, or my_file.py:name. May be repeated. "
             "Each comes with its controls."
         ),
     ] = None,

@@ -55,7 +55,8 @@ def evaluate(
         model: The model, with no hooks on it.
         questions: What `load_pope` or another loader returned, or a list of such lists.
         methods: `Method`s of your own, an `ICT`, or names: `plain`, `ict`, `ict-image`, `ict-object`, `yes-bias`,
-            `random-shift`, `ict-plus`, `sampled`, `vcd`, `opera`, `pai`, `vista`, several joined as in `ict+vcd`, or
+            `random-shift`, `ict-plus`, `look-again`, `random-window`, `vicrop`, `tiled`, `sampled`, `vcd`, `opera`,
+            `pai`, `vista`, several joined as in `ict+vcd`, or
             `my_file.py:name`. By default `plain`, and with `steering` the first six.
         steering: The fit that named methods use. Its prompt and preprocessing apply to all methods.
         out: A folder for answers and results.json. The same call resumes from it.
@@ -63,7 +64,8 @@ def evaluate(
         protocol: `disjoint` leaves out the photos that any method was fitted or tuned on; `paper` keeps them.
         transfer: Allow steering that was fitted on another model of the same shape, or on images prepared otherwise.
             The yes-bias is then cross-fitted, since the fit's was tuned for its own model.
-        controls: Add plain decoding, the yes-bias and, for each shift, a random one of the same norm.
+        controls: Add plain decoding, the yes-bias, for each shift a random one of the same norm, and for a method
+            that looks closer a random window and the model's own tiling.
         max_new_tokens: In place of each benchmark's own limit.
         limit: Use only each benchmark's first so many photos.
         seed: Decides sampling, VCD's noise and the random shift.
