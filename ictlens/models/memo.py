@@ -66,8 +66,8 @@ class ImageMemo:
         """The model's arguments, with image features in place of the pixels.
 
         The pixels stay if the tower has to run: for gradients, a hook in or around it, or training mode.
-        Features from the fast kernels never serve ordinary runs. Those of a photo that was first seen in a batch
-        carry that batch's rounding, since torch's last bits can depend on the size of a batch.
+        Features from the engines' fast kernels or batches never serve ordinary runs. Those of a photo that was first
+        seen in an ordinary batch carry that batch's rounding, since torch's last bits can depend on a batch's size.
         """
         return self.each_encoded([inputs])[0]
 
@@ -108,7 +108,7 @@ class ImageMemo:
         owned = [self._family.each_image(each) if kind == "image" else [each] for each in given]
         images = [image for each in owned for image in each]
         keys, rounded = _keys(images), kernels.IN_USE.get()
-        found = {key: self._find(key, rounded) for key in keys}
+        found = {key: self._find(key, rounded or self._steady) for key in keys}
         batches: dict[Hashable, dict[Hashable, dict[str, Any]]] = {}
         for key, image in zip(keys, images, strict=True):
             if not found[key]:
@@ -116,7 +116,7 @@ class ImageMemo:
         for missing in batches.values():
             encoded = self._encode(kind, _joined([*missing.values()]), len(missing))
             for key, features in zip(missing, encoded, strict=True):
-                found[key] = self._kept[key, rounded] = features
+                found[key] = self._kept[key, rounded or len(many) > 1] = features
             held = self.nbytes
             while held > self.max_bytes:
                 held -= _nbytes(self._kept.popitem(last=False)[1])

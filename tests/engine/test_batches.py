@@ -176,3 +176,15 @@ def test_on_cuda_a_pass_has_no_cudnn_attention_and_no_tf32_and_both_come_back():
     with fast_kernels(torch.device("cuda"), torch.float32):
         assert switches() == (False, "ieee")
     assert switches() == before
+
+
+def test_features_from_a_batch_of_photos_serve_the_engine_again_and_no_ordinary_run(model):
+    def ask():
+        path = batching(model)
+        read([(scene.clean, [path.suffix(PROMPTS[0])]) for scene in scenes(path)])
+        return len(model.image_memo)
+
+    model.image_memo.clear()
+    assert ask() == ask() == len(PICTURES)
+    model(PROMPTS[0], image=PICTURES[0])
+    assert len(model.image_memo) == len(PICTURES) + 1

@@ -42,6 +42,7 @@ def test_logits_and_activations_equal_the_cpus(family, cpu_family, photo):
 
 
 def test_logits_equal_the_bare_models(family, photo):
+    family.image_memo.clear()  # another test may have shown it the photo in a batch
     for image in (photo, None):
         bare = family.hf_model(**oracle.inputs_for(family, PROMPT, image)).logits
         assert torch.equal(family(PROMPT, image=image), bare)

@@ -154,7 +154,7 @@ def test_hooks_are_refused_once_the_image_size_is_changed():
     model = tiny.build("qwen2_vl")
     hooks = fitted(model).hooks()
     model.processor.image_processor.size = {"shortest_edge": 64, "longest_edge": 256}
-    with pytest.raises(InputError, match=r"set model\.processor\.image_processor\.size = "):
+    with pytest.raises(InputError, match="made with max_pixels=2400, but images are now prepared with max_pixels=256"):
         steers(model, hooks)
 
 
