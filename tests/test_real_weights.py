@@ -115,7 +115,8 @@ def test_the_shipped_fit_looks_again_where_the_spoon_is(model):
     ict, photo = ICT.load("smolvlm-256m"), sample_photos()["coffee"]
     always = find("ict-plus")(steering=ict) + find("look-again")({"unsure": 100}, steering=ict)
     answers = ask(model, "Do you see a spoon?", image=photo.image, steering=ict, method=always, max_new_tokens=2)
-    assert answers.steered.text == "Yes" and covered(torch.tensor(photo.objects["spoon"]), [answers.window]) > 0.5
+    bowl = torch.tensor([[325.0, 235, 410, 328]])  # the whole spoon is taller than any window
+    assert answers.steered.text == "Yes" and covered(bowl, [answers.window]) == 1
 
 
 def test_attribution_patching_follows_true_patching(model):
