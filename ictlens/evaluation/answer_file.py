@@ -56,8 +56,7 @@ class AnswerFile:
         if not self.path.exists():
             ANSWERS.write(self.path, json_lines([{"settings": self.settings}]))
         rows = [
-            {"question_id": key, "prompt": prompt, "answer": answer.text, "margin": answer.margin}
-            | {name: value for name, value in asdict(answer).items() if name in _OPTIONAL and value not in (None, ())}
+            {"question_id": key, "prompt": prompt, "answer": answer.text, "margin": answer.margin} | _optional(answer)
             for key, prompt, answer in answers
         ]
         with writing(self.path), self.path.open("ab") as file:
@@ -65,6 +64,11 @@ class AnswerFile:
                 file.truncate(self._cut_at)
                 self._cut_at = None
             file.write(json_lines(rows))
+
+
+def _optional(answer: Answer) -> dict[str, Any]:
+    values = {name: getattr(answer, name) for name in _OPTIONAL} | {"checks": tuple(map(asdict, answer.checks))}
+    return {name: value for name, value in values.items() if value not in (None, ())}
 
 
 def stored_answer(row: Record) -> Answer:

@@ -1,8 +1,7 @@
 """Answering with a second look."""
 
 import random
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, NamedTuple, NoReturn
@@ -69,7 +68,7 @@ class LookAgain(Together):
 
     def together(self, requests: Sequence[Request], task: Task) -> list[Replies]:
         path = requests[0].scene.path
-        path.accept(self.look)  # type: ignore[arg-type]
+        path.canonical(self.look)  # type: ignore[arg-type]  # checks it against the model, once for each path
         thinks = has_thinking(path.vocabulary.reply([]))  # its first token says neither yes nor no
         objects = [{text: None if thinks else asked_object(text) for text in each.prompts} for each in requests]
         others = [
@@ -141,7 +140,7 @@ class LookAgain(Together):
             (scene, [(window, question_about(each.name), each.shift) for each, window in own.items()])
             for scene, own in asked
         ]
-        with _unwatched():
+        with WATCHER.set(None):  # questions on the side are no part of the reply that a watcher follows
             answers = ask_in_windows(self.inner, questions, FIRST_TOKEN)
         return [
             {each: answer.margin or 0.0 for each, answer in zip(own, found, strict=True)}
@@ -169,10 +168,3 @@ def _answer(prompt: str, draft: Answer | None, checks: Sequence[Checked]) -> Ans
     if draft:
         return edited(prompt, draft, checks) if checks else draft
     return Answer("Yes" if checks[0].margin > 0 else "No", checks[0].margin, window=checks[0].window)
-
-
-@contextmanager
-def _unwatched() -> Iterator[None]:
-    """Questions on the side are no part of the reply that a watcher follows."""
-    with WATCHER.set(None):
-        yield
