@@ -21,6 +21,7 @@ from ictlens.methods.method import Method
 from ictlens.methods.registry import register
 lazy from ictlens.analysis.looking import attention_of
 lazy from ictlens.engine.scene import Scene
+lazy from ictlens.models.geometry import spread
 
 _RATIOS = (1, 1.2, 1.4, 1.6, 1.8, 2)
 _ANY_SIZE = 336  # LLaVA's input size, for a model that takes a photo at its own
@@ -91,14 +92,7 @@ def _on_grid(
         torch.linspace(start, end, 1 + max(1, round((end - start) / side)), device="cpu")
         for start, end, side in zip(seen[:2], seen[2:], sides, strict=True)
     )
-    inside_x, inside_y = (
-        ((edges[1:].minimum(end) - edges[:-1].maximum(start)).clamp_min(0) / (end - start)).nan_to_num()
-        for edges, start, end in (
-            (xs, tokens[:, 0, None], tokens[:, 2, None]),
-            (ys, tokens[:, 1, None], tokens[:, 3, None]),
-        )
-    )
-    return (inside_y * weights[:, None]).T @ inside_x
+    return spread(tokens, weights, xs, ys)
 
 
 def _beside(scene: Scene, window: Window) -> Scene:

@@ -126,6 +126,24 @@ def covered(tokens: Float[Tensor, "token 4"], boxes: Iterable[Box]) -> Float[Ten
     return ((overlaps[0] @ (inside[0].T @ inside[1]).clamp_max(1)) * overlaps[1]).sum(1).nan_to_num()
 
 
+def spread(
+    tokens: Float[Tensor, "token 4"],
+    weights: Float[Tensor, "token"],
+    xs: Float[Tensor, "column+1"],
+    ys: Float[Tensor, "row+1"],
+) -> Float[Tensor, "row column"]:
+    """Each token's weight spread evenly over its rectangle, summed in the cells between the edges `xs` and `ys`.
+
+    >>> spread(torch.tensor([[0.0, 0, 4, 4]]), torch.tensor([8.0]), torch.tensor([0.0, 1, 4]), torch.tensor([0.0, 2]))
+    tensor([[1., 3.]])
+    """
+    shares = []
+    for axis, edges in enumerate((xs, ys)):
+        start, end = tokens[:, axis, None], tokens[:, axis + 2, None]
+        shares.append(((edges[1:].minimum(end) - edges[:-1].maximum(start)).clamp_min(0) / (end - start)).nan_to_num())
+    return (shares[1].T * weights) @ shares[0]
+
+
 def boxes_for(prompter: Prompter, core: Any, size: tuple[int, int]) -> Float[Tensor, "image_token 4"]:
     """`token_boxes` for any photo of one size. They are slow to measure, so they are kept for each size and setting."""
     processor, kept = prompter.processor, prompter.kept_boxes

@@ -24,6 +24,7 @@ from ictlens.engine.noise import noised_inputs
 from ictlens.engine.scene import Scene
 from ictlens.evaluation.attention import Place, attention_at, count_word
 from ictlens.methods.method import GREEDY
+from ictlens.models.geometry import spread
 from ictlens.models.inputs import Inputs
 from ictlens.models.spelling import words_in
 from ictlens.viz.explorer.fitted import drawn
@@ -208,9 +209,5 @@ def _density(
 ) -> Float[Tensor, "row column"]:
     """Each token's weight spread over its box, on a grid over the photo. An even spread is 1 everywhere."""
     shows = ~boxes.isnan().any(1)
-    weights, boxes, shares = weights[shows], boxes[shows], []
-    for axis, length in enumerate(size):
-        edges = torch.linspace(0, length, _CELLS + 1, device="cpu")
-        start, end = boxes[:, axis, None], boxes[:, axis + 2, None]
-        shares.append((edges[1:].minimum(end) - edges[:-1].maximum(start)).clamp_min(0) / (end - start))
-    return (shares[1].T * weights) @ shares[0] * _CELLS**2 / weights.sum().clamp_min(1e-12)
+    xs, ys = (torch.linspace(0, length, _CELLS + 1, device="cpu") for length in size)
+    return spread(boxes[shows], weights[shows], xs, ys) * _CELLS**2 / weights[shows].sum().clamp_min(1e-12)
